@@ -1,0 +1,11 @@
+# @package _global_
+# An .npz or .npy file, or a folder of .npy or idx files.
+
+data:
+  _target_: trainkit.data.arrays.arrays
+  path: ???
+  target: null  # the labels' file, when path holds the inputs alone
+  test_path: null
+  task: null
+epochs: 30
+batch_size: auto

@@ -1,0 +1,23 @@
+# @package _global_
+# CSV, TSV, whitespace-separated text, Parquet or a workbook.
+defaults:
+  - override /model: mlp
+  - _self_
+
+data:
+  _target_: trainkit.data.tables.table
+  path: ???
+  target: ???      # a column, or a list of numeric ones
+  test_path: null
+  task: null       # classification or regression; null: from the target's values
+  ignore: []       # columns to leave out
+  types: {}        # column: number, category, boolean, date or time
+  missing: []      # more codes for a missing cell
+  split: random    # random, time or group
+  split_by: null   # the column for a split by time or group
+  encoding: null   # null: UTF-8, UTF-16, cp1252 or GB18030
+  decimal: null    # point or comma, where the file does not show it
+  dayfirst: null   # true or false, where the file does not show it
+  sheet: null      # null: a workbook's first
+epochs: 60
+batch_size: auto

@@ -1,0 +1,3 @@
+type: mps
+count: 1  # processes on each machine, one for each GPU
+nodes: 1

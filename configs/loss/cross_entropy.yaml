@@ -1,0 +1,4 @@
+_target_: torch.nn.CrossEntropyLoss
+label_smoothing: 0.0
+weight: null  # a number for each class
+reduction: mean

@@ -1,0 +1,3 @@
+_target_: torch.nn.HuberLoss
+delta: 1.0
+reduction: mean

@@ -1,0 +1,3 @@
+_target_: torch.nn.NLLLoss
+weight: null  # a number for each class
+reduction: mean

@@ -1,0 +1,2 @@
+_target_: trainkit.models.LeNet
+out_features: null  # null: from the data

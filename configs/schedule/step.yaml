@@ -1,0 +1,3 @@
+_target_: trainkit.training.schedules.step
+step_size: null  # epochs between cuts; null: a third of the run
+gamma: 0.1

@@ -1,0 +1,159 @@
+"""The same verbs as the command line, for scripts and notebooks."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainkit.config import stored
+from trainkit.config.compose import Composer, parse_all
+from trainkit.config.tree import Config
+from trainkit.errors import Mistake, RunFailed
+from trainkit.files import shown
+from trainkit.jobs.options import Options
+from trainkit.runs.folder import RunFolder, SweepFolder, open_run, refuse_occupied
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import nn
+
+    from trainkit.jobs.trained import Trained
+
+__all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "load", "resume", "sweep", "train"]
+
+
+class Run:
+    """A stored run. Its model is loaded when first needed."""
+
+    def __init__(self, folder: RunFolder, trust: bool = False) -> None:
+        self._folder, self._config = folder, stored.open_config(folder, trust)
+        self.path = folder.path
+
+    def __repr__(self) -> str:
+        return f"Run({shown(self.path)!r}, {self.metrics['status']})"
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self._folder.metrics
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self._folder.config
+
+    @cached_property
+    def _trained(self) -> "Trained":
+        from trainkit.jobs.trained import Trained
+
+        return Trained(self._folder, self._config)
+
+    @cached_property
+    def model(self) -> "nn.Module":
+        """A plain module with the best weights, on the CPU and in eval mode. It takes what `preprocess` gives."""
+        return self._trained.plain().model
+
+    @cached_property
+    def preprocess(self) -> "nn.Module":
+        """Turns raw inputs into the model's."""
+        return self._trained.plain().preprocess
+
+    @property
+    def classes(self) -> list[str]:
+        return self._trained.description.classes
+
+    def predict(self, inputs: Any) -> "np.ndarray":
+        """A class, or a value in the target's own units, for each row of a file, folder, DataFrame or array."""
+        return self._trained.predict(inputs).values()
+
+    def probabilities(self, inputs: Any) -> "np.ndarray":
+        """(rows, classes), in the order of `classes`."""
+        if not self.classes:
+            raise Mistake("this run predicts a quantity, which has no probabilities. Use predict.")
+        return self._trained.predict(inputs).answers
+
+    def evaluate(self, inputs: Any = None, *overrides: str) -> dict[str, float]:
+        """Scores the test split, or labelled `inputs`: a file, a folder, a DataFrame or an (x, y) pair."""
+        return self._trained.evaluate(inputs, parse_all(overrides))
+
+    def export(self, path: str | Path | None = None, format: str | None = None) -> Path:
+        """Writes a standalone model, `onnx` or `pt2`, and checks it against this one."""
+        from trainkit.jobs.export import export
+
+        return export(self._trained, path, format)
+
+
+@dataclass
+class Sweep:
+    path: Path
+    leaderboard: list[dict[str, Any]]  # a row for each trial, best first
+    best: Run
+
+
+def train(
+    *overrides: str,
+    config_dir: str | None = None,
+    config_name: str | None = None,
+    quiet: bool = False,
+    trust: bool = False,
+) -> Run:
+    """Trains, as in `train("model=lenet", "epochs=3")`. Raises Mistake before training, and RunFailed during it."""
+    config = Composer(config_dir, config_name, trust).compose(parse_all(overrides), overrides)
+    _refuse_early(config)
+    from trainkit.jobs.train import train
+
+    return Run(train(config, Options(quiet)), trust=True)
+
+
+def _refuse_early(config: Config) -> None:
+    """What can be refused of a single run before torch is imported."""
+    if config["sweep"]["space"] or any(argument.lstrip("+").startswith("sweep") for argument in config.arguments):
+        raise Mistake("this describes a sweep. Add -m to run it (in Python, call trainkit.sweep).")
+    if "Basic" not in config.launcher["_target_"]:
+        raise Mistake("hydra/launcher is for sweeps. For a sweep of one trial, add -m and 'seed=choice(0)'.")
+    if config["out"] and config["device"]["nodes"] == config["device"]["count"] == 1:
+        refuse_occupied(Path(config["out"]))
+
+
+def check(*overrides: str, config_dir: str | None = None, config_name: str | None = None, trust: bool = False) -> str:
+    """Validates a config, tries one batch, and returns the report. It writes no run."""
+    config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
+    from trainkit.jobs.check import check
+
+    return "\n".join(check(config, Options())[0])
+
+
+def load(path: str | Path, trust: bool = False) -> Run:
+    """Opens a run, or the winner of a sweep. `trust` allows the code that someone else's run names."""
+    return Run(open_run(path), trust)
+
+
+def resume(path: str | Path, *overrides: str, quiet: bool = False, trust: bool = False) -> Run | Sweep:
+    """Continues a run or a sweep in place."""
+    options = Options(quiet, trust)
+    if SweepFolder.at(path):
+        from trainkit.sweeps.job import resume_sweep
+
+        sweep_folder = SweepFolder.open(path)
+        return _swept(sweep_folder, resume_sweep(sweep_folder, overrides, options), trust)
+    folder = RunFolder.open(path)
+    config, changes = stored.changed(stored.open_config(folder, trust), parse_all(overrides))
+    from trainkit.jobs.resume import resume
+
+    resume(folder, config, changes, options)
+    return Run(folder, trust=True)  # its code has just been run
+
+
+def sweep(
+    *overrides: str,
+    config_dir: str | None = None,
+    config_name: str | None = None,
+    quiet: bool = False,
+    trust: bool = False,
+) -> Sweep:
+    """Sweeps, as in `sweep("optim.lr=1e-2,1e-3", "seed=0,1,2")`."""
+    from trainkit.sweeps.job import start_sweep
+
+    return _swept(*start_sweep(overrides, Composer(config_dir, config_name, trust), Options(quiet, trust)), True)
+
+
+def _swept(folder: SweepFolder, leaderboard: list[dict[str, Any]], trust: bool) -> Sweep:
+    return Sweep(folder.path, leaderboard, Run(folder.winner, trust))

@@ -1,0 +1,45 @@
+"""The program: picks a command, and turns how it ends into a message and an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from trainkit.commands import COMMANDS
+from trainkit.console import say
+from trainkit.errors import Interrupted, Mistake, RunFailed, suggest
+
+
+def run(arguments: Sequence[str]) -> int:
+    try:
+        name, rest = "train", list(arguments)
+        if rest and not rest[0].startswith(("-", "~")) and "=" not in "".join(rest[:1]) + "".join(rest[1:2])[:1]:
+            name = rest.pop(0)
+        if name not in COMMANDS:
+            raise Mistake(f"'{name}' is neither a command nor KEY=VALUE. {suggest(name, COMMANDS)}")
+        importlib.import_module(f"trainkit.commands.{name}").main(rest)
+        sys.stdout.flush()
+    except (Mistake, RunFailed) as error:
+        for problem in error.args:
+            say(f"error: {problem}")
+        for note in getattr(error, "__notes__", ()):
+            say(note)
+        return error.status
+    except Interrupted as interrupted:
+        return interrupted.status
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as with `trainkit predict ... | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return 0
+
+
+def _terminate(number: int, frame: object) -> NoReturn:
+    raise Interrupted(number)
+
+
+def main() -> NoReturn:
+    signal.signal(signal.SIGTERM, _terminate)
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,73 @@
+import json
+from pathlib import Path
+from typing import Any
+
+from trainkit import console
+from trainkit.commands import Parser
+from trainkit.config.tree import COMPONENTS, flatten
+from trainkit.errors import Mistake
+from trainkit.files import shown
+from trainkit.runs.folder import OUTPUTS, RunFolder, find_runs
+
+MOST_SETTINGS = 8
+SCORES = ("accuracy", "r2", "loss")  # a run shows the first of these that it has
+
+
+def main(arguments: list[str]) -> None:
+    parser = Parser("runs")
+    parser.add_argument("folders", nargs="*", type=Path, metavar="DIR", help="searched for runs; default: outputs")
+    given = parser.parse_args(arguments)
+    if absent := [folder for folder in given.folders if not folder.is_dir()]:
+        raise Mistake(*(f"{folder} is not a folder." for folder in absent))
+    runs = []
+    for found in dict.fromkeys(run for folder in given.folders or [OUTPUTS] for run in find_runs(folder)):
+        try:
+            run = RunFolder.open(found.path)
+            runs.append((run, settings(run), run.metrics))
+        except Mistake as mistake:
+            console.say(f"skipped: {mistake}")
+    if not runs:
+        console.say(f"no runs in {', '.join(map(str, given.folders or [OUTPUTS]))}")
+        return
+    keys = differing([values for _, values, _ in runs])
+    names = {next((name for name in SCORES if f"val/{name}" in metrics), "loss") for *_, metrics in runs}
+    scores = [f"{split}/{name}" for split in ("train", "val", "test") for name in SCORES if name in names | {"loss"}]
+    scores = [score for score in scores if score != "test/loss" and any(score in metrics for *_, metrics in runs)]
+    shown_keys = keys[:MOST_SETTINGS]
+    rows = [
+        [
+            shown(run.path),
+            metrics.get("status"),
+            metrics.get("epoch"),
+            *map(values.get, shown_keys),
+            *map(metrics.get, scores),
+        ]
+        for run, values, metrics in runs
+    ]
+    print(console.table(["run", "status", "epoch", *shown_keys, *scores], rows))
+    if keys[MOST_SETTINGS:]:
+        console.say(f"they also differ in {', '.join(keys[MOST_SETTINGS:])}")
+
+
+def settings(run: RunFolder) -> dict[str, Any]:
+    choices = run.record.get("choices", {})
+    values = {group: choices.get(group) for group in COMPONENTS}
+    for key, value in flatten(run.config).items():
+        if key.endswith("path") and isinstance(value, str):
+            value = shown(value)
+        if not key.endswith("._target_"):
+            values[key] = value if isinstance(value, int | float | str) else json.dumps(value, default=str)
+    return values
+
+
+def differing(runs: list[dict[str, Any]]) -> list[str]:
+    """Keys with more than one value. That two different models have different arguments is not worth a column."""
+    keys = []
+    for key in dict.fromkeys(key for values in runs for key in values):
+        group = key.partition(".")[0] if key.startswith(tuple(f"{name}." for name in COMPONENTS)) else ""
+        seen: dict[Any, set[Any]] = {}
+        for values in runs:
+            seen.setdefault(values.get(group), set()).add(values.get(key))
+        if any(len(found) > 1 for found in seen.values()):
+            keys.append(key)
+    return keys

@@ -1,0 +1,1 @@
+"""Compose, validate and build: the only code that sees Hydra or OmegaConf."""

@@ -1,0 +1,217 @@
+"""The second stage: signatures are checked, then the data is read and the objects are built and tried on one batch."""
+
+import json
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import nn
+
+from trainkit.config import targets
+from trainkit.config.sources import option_of, shipped
+from trainkit.config.stored import foreign_targets
+from trainkit.config.targets import factory, instantiate, refusals
+from trainkit.config.tree import Config, Values
+from trainkit.config.validate import AUTO, validate
+from trainkit.data.augment import Augment
+from trainkit.data.dataset import Data
+from trainkit.data.description import Description
+from trainkit.data.seeds import derive, seed_globals
+from trainkit.data.splits import Splitter
+from trainkit.errors import Mistake, Problems, listing
+from trainkit.training import devices, metrics
+from trainkit.training.devices import Ranks
+from trainkit.training.fit import make_trainer
+from trainkit.training.objective import Objective
+from trainkit.training.predictor import Predictor
+from trainkit.training.probe import probe
+from trainkit.training.setup import Setup
+from trainkit.training.step import needs_closure
+
+SPLIT_KEYS = ("val_size", "test_size", "split_seed")
+DATASET_KEYS = ("task", "workers")  # trainkit's, not arguments of a user's Dataset
+SCHEDULE_OFFERS = ("optimizer", "total_steps", "steps_per_epoch", "epochs", "T_max", "mode")
+PASSED_ON = ("epochs", "seed", "accumulate", "clip_norm", "clip_value", "patience", "fast", "compile", "threads")
+PASSED_ON += ("save_every", "log_every", "report_every")  # type: ignore[assignment]
+
+
+def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | None = None) -> Setup:
+    """Everything that a run needs, or one Mistake with all that is wrong. `loaded` keeps data between a sweep's trials.
+
+    A model or loss that was left to the data is filled into `config`.
+    """
+    ranks, precision, problems = ranks or Ranks(), str(config["precision"]), Problems(check_signatures(config))
+    with problems.collect():
+        device = devices.choose(config["device"]["type"], precision, config["device"]["count"], ranks.local)
+    problems.report()
+
+    data = load_data(config, loaded)
+    follow_the_data(config, data.description)
+    rows = len(data.splits["train"])
+    batch_size = {"full": rows, AUTO: auto_batch_size(rows)}.get(config["batch_size"], config["batch_size"])
+    augment, monitor = Augment(**config["data"]["augment"]), choose_monitor(config, data)
+    problems += check_against_data(data, augment, monitor)
+    seed_globals(derive(config["seed"]))
+    with problems.collect():
+        predictor = build_predictor(config, data.description, device, min(batch_size, rows))
+    with problems.collect(), refusals("callbacks"):
+        callbacks = instantiate(config["callbacks"])
+        if strangers := [type(callback).__name__ for callback in callbacks if not isinstance(callback, pl.Callback)]:
+            raise Mistake(f"callbacks: {listing(strangers)} must subclass pytorch_lightning.Callback.")
+    problems.report()
+
+    schedule = without(config["schedule"], "interval")
+    asks_for_steps = "total_steps" in (targets.parameters(targets.locate(schedule["_target_"], "schedule")) or {})
+    by_step = config["schedule"].get("interval", "step" if asks_for_steps else "epoch") == "step"
+
+    def make_schedule(optimizer: Any, total_steps: int, steps_per_epoch: int) -> Any:
+        length = total_steps if by_step else config["epochs"]
+        offers = (optimizer, total_steps, steps_per_epoch, config["epochs"], length, metrics.mode(monitor))
+        offered = dict(zip(SCHEDULE_OFFERS, offers))
+        # Other schedulers have a `mode` too, with another meaning.
+        return factory(schedule, offered if "Plateau" in schedule["_target_"] else without(offered, "mode"))()
+
+    setup = Setup(
+        data,
+        predictor,
+        factory(config["optim"]),
+        make_schedule,
+        by_step,
+        batch_size=predictor.batch_size,
+        monitor=monitor,
+        augment=augment,
+        callbacks=callbacks,
+        trainer=instantiate(config["trainer"]),
+        own_code=bool(foreign_targets(config.values)),
+        ranks=ranks,
+        **{key: config[key] for key in PASSED_ON},
+    )
+    try_out(config, setup)
+    return setup
+
+
+def without(node: Values, *keys: str) -> Values:
+    return {key: value for key, value in node.items() if key not in keys}
+
+
+def data_node(config: Config) -> Values:
+    own = option_of("data", config["data"]["_target_"]) is None
+    return without(config["data"], "augment", *SPLIT_KEYS, *(DATASET_KEYS if own else ()))
+
+
+def check_signatures(config: Config) -> list[str]:
+    nodes = {
+        "data": (data_node(config), ["splitter"]),
+        "model": (config["model"], Description("arrays", [1], "float32").sizes()),
+        "loss": (config["loss"], []),
+        "optim": (config["optim"], ["params"]),
+        "schedule": (without(config["schedule"], "interval"), SCHEDULE_OFFERS),
+        "trainer": (config["trainer"] | {"_target_": "pytorch_lightning.Trainer"}, []),
+    }
+    problems = targets.check(config, "callbacks", config["callbacks"])
+    for key, (node, supplied) in nodes.items():
+        if node["_target_"] != AUTO:
+            problems += targets.check(config, key, node, supplied)
+    return problems
+
+
+def load_data(config: Config, loaded: dict[str, Data] | None = None) -> Data:
+    loaded = {} if loaded is None else loaded
+    key = json.dumps(without(config["data"], "augment"), sort_keys=True)
+    if key not in loaded:
+        loaded.clear()  # one data set at a time keeps a worker's memory flat
+        splitter = Splitter(*(config["data"][name] for name in SPLIT_KEYS))
+        seed_globals(derive(splitter.split_seed))  # a Dataset that makes its own rows gets the same ones each time
+        found = instantiate(data_node(config), {"splitter": splitter})
+        if not isinstance(found, Data):
+            from trainkit.data.custom import from_dataset
+
+            options = {name: config["data"].get(name, shipped("data")["custom"][name]) for name in DATASET_KEYS}
+            found = from_dataset(config["data"]["_target_"], found, splitter, **options)
+        loaded[key] = found
+    return loaded[key]
+
+
+def follow_the_data(config: Config, description: Description) -> None:
+    image_model = "resnet" if description.in_shape[0] > 1 else "lenet"
+    defaults = {
+        "model": image_model if description.is_image and min(description.in_shape[1:]) >= 4 else "mlp",
+        "loss": "cross_entropy" if description.classes else "mse",
+    }
+    if left_open := [group for group in defaults if config[group]["_target_"] == AUTO]:
+        for group in left_open:
+            config.choices[group] = defaults[group]
+            config.values[group] = shipped(group)[defaults[group]] | without(config[group], "_target_")
+        Problems(validate(config) or check_signatures(config)).report()
+
+
+def auto_batch_size(rows: int) -> int:
+    """A power of two from 32 to 1,024 that gives an epoch about a hundred steps."""
+    return min(max(1 << (rows // 64).bit_length() >> 1, 32), 1024)
+
+
+def choose_monitor(config: Config, data: Data) -> str:
+    by_validation = "val/accuracy" if data.description.classes else "val/loss"
+    return config["monitor"] or (by_validation if "val" in data.splits else "train/loss")
+
+
+def check_against_data(data: Data, augment: Augment, monitor: str) -> list[str]:
+    problems, description = [], data.description
+    split, _, name = monitor.partition("/")
+    if split not in data.splits:
+        problems.append(
+            f"monitor={monitor} needs a validation split, and this data has none. Use monitor=train/{name}."
+        )
+    if name not in (known := metrics.names(description)):
+        problems.append(f"monitor={monitor} does not suit this data, whose metrics are {listing(known)}.")
+    if augment and not description.is_image:
+        problems.append(f"data.augment works on images, but each input has shape {description.in_shape}.")
+    elif augment and augment.shift >= min(description.raw_shape[1:]):
+        problems.append(f"data.augment.shift={augment.shift} would move the images out of view. Lower it.")
+    return problems
+
+
+def label(config: Config, group: str) -> str:
+    """A component's short name."""
+    target = config[group]["_target_"]
+    return option_of(group, target) or target.rpartition(".")[2]
+
+
+def build_predictor(config: Config, description: Description, device: torch.device, batch_size: int) -> Predictor:
+    precision, problems = str(config["precision"]), Problems()
+    dtype = devices.weight_dtype(precision)
+    with problems.collect(), refusals(f"model '{label(config, 'model')}'"):
+        model = instantiate(config["model"], description.sizes())
+        if not isinstance(model, nn.Module):
+            raise Mistake(f"model._target_ must give an nn.Module, but gives a {type(model).__name__}.")
+    with problems.collect(), refusals(f"loss '{label(config, 'loss')}'"):
+        weights = {
+            key: value for key, value in config["loss"].items() if key.endswith("weight") and isinstance(value, list)
+        }
+        loss = instantiate(config["loss"] | {key: torch.tensor(value, dtype=dtype) for key, value in weights.items()})
+        objective = Objective(loss, label(config, "loss"), description, dtype)
+    problems.report()
+    return Predictor(model.to(dtype), objective, precision, device, batch_size)
+
+
+def try_out(config: Config, setup: Setup) -> None:
+    problems = Problems()
+    with problems.collect():
+        probe(setup, min(setup.batch_size, 3))
+    problems.report()  # a lazy model has no parameters to optimise before this
+    with problems.collect():
+        with refusals(f"optim '{label(config, 'optim')}'"):
+            optimizer = setup.make_optimizer(setup.model.parameters())
+        with refusals(f"schedule '{label(config, 'schedule')}'"):
+            steps = len(setup.batches().steps)
+            setup.make_schedule(optimizer, steps * setup.epochs, steps)
+        several = config["device"]["count"] * config["device"]["nodes"] > 1
+        if needs_closure(optimizer) and (several or setup.predictor.precision == "16"):
+            reason = "several devices" if several else "precision=16, whose loss is scaled"
+            raise Mistake(
+                f"optim '{label(config, 'optim')}' evaluates the loss many times a step, and cannot with {reason}."
+            )
+    with problems.collect(), refusals("trainer"):
+        if setup.trainer:
+            make_trainer(setup)
+    problems.report()

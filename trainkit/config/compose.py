@@ -1,0 +1,250 @@
+"""From the command line and YAML files to one resolved Config."""
+
+import copy
+import functools
+import itertools
+import re
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from hydra import version
+from hydra._internal.config_loader_impl import ConfigLoaderImpl
+from hydra._internal.sources_registry import SourcesRegistry
+from hydra._internal.utils import create_config_search_path
+from hydra.core.utils import setup_globals
+from hydra.errors import HydraException
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from trainkit.config import overrides, stored
+from trainkit.config.overrides import Override
+from trainkit.config.sources import HOME, ROOT_CONFIG, ExperimentSource, YamlSource, root_values
+from trainkit.config.tree import GROUPS, Config, Values, flatten, merge
+from trainkit.config.validate import validate
+from trainkit.errors import Mistake, Problems, import_extra, suggest
+from trainkit.files import shown
+from trainkit.runs.folder import RunFolder
+
+HYDRA_KEYS = ("hydra.launcher.", "hydra.searchpath")  # the rest configure a run loop that trainkit does not use
+ALIASES = {"cuda": "gpu", "ce": "cross_entropy", "mae": "l1", "csv": "table", "none": "constant"}
+
+
+@contextmanager
+def _hydra() -> Iterator[None]:
+    """Hydra's errors as mistakes, and its one global setting put back for a program that uses Hydra itself."""
+    base = version.VersionBase.instance()
+    before = base.getbase()
+    version.setbase("1.3")
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    except (HydraException, OmegaConfBaseException, ValueError) as error:
+        lines = str(error).partition("\n\n")[0].partition("full_key")[0].splitlines()
+        key = getattr(error, "full_key", None)
+        raise Mistake((f"{key}: " if key else "") + " ".join(line.strip() for line in lines).strip()) from None
+    finally:
+        base.version_base = before
+
+
+class Composer:
+    """Composes configs from one search path. It remembers each choice of groups, which a sweep asks for often."""
+
+    def __init__(self, config_dir: str | None = None, config_name: str | None = None, trust: bool = False) -> None:
+        self.name = re.sub(r"\.ya?ml$", "", config_name or ROOT_CONFIG)
+        if config_dir and not Path(config_dir).is_dir():
+            raise Mistake(f"--config-dir {config_dir} is not a folder.")
+        self.repeated: Config | None = None
+        if config_dir and self.name == "config" and RunFolder.at(config_dir):
+            self.repeated = stored.open_config(RunFolder.open(config_dir), trust)
+            config_dir, self.name = None, ROOT_CONFIG
+        own = [Path(config_dir).absolute()] if config_dir else []
+        self.configs = list(dict.fromkeys([*own, Path.cwd() / "configs", HOME / "configs"]))
+        self.experiments = [
+            *(folder / "experiment" for folder in own),
+            Path.cwd() / "experiments",
+            HOME / "experiments",
+        ]
+        self._composed: dict[tuple[str, ...], tuple[Values, Values]] = {}
+
+    @functools.cached_property
+    def loader(self) -> ConfigLoaderImpl:
+        return self._loader([])
+
+    def _loader(self, experiments: list[Path]) -> ConfigLoaderImpl:
+        setup_globals()
+        search_path = create_config_search_path(None)
+        sources = [(ExperimentSource, folder) for folder in experiments]
+        sources += [(YamlSource, folder) for folder in self.configs[:-1]]  # type: ignore[misc]
+        sources += [(ExperimentSource, folder) for folder in dict.fromkeys(self.experiments)]
+        for source, folder in reversed([*sources, (YamlSource, self.configs[-1])]):
+            SourcesRegistry.instance().register(source)
+            if folder.is_dir():
+                search_path.prepend("trainkit", f"{source.scheme()}://{folder}")
+        return ConfigLoaderImpl(search_path)
+
+    def options(self, group: str) -> list[str]:
+        with _hydra():
+            return self.loader.get_group_options(group)
+
+    def is_group(self, override: Override) -> bool:
+        name = override.key.partition("@")[0]
+        if "." in name or isinstance(override.value, dict):
+            return False
+        return name in GROUPS or (name not in root_values() and bool(self.options(name)))
+
+    def compose(self, given: Sequence[Override], arguments: Sequence[str] = ()) -> Config:
+        """Raises one Mistake that holds every problem with keys, types and ranges."""
+        problems = Problems()
+        selections, settings, files = [], [], []
+        for override in given:
+            with problems.collect():
+                if override.key == "experiment" and override.value is None:
+                    continue
+                if override.key == "experiment" and re.search(r"\.ya?ml$", str(override.value)):
+                    file = Path(override.value).expanduser().absolute()
+                    files = [file.parent] if file.is_file() else []
+                    selections.append(f"experiment='{file.stem}'" if files else self._selection(override))
+                elif self.is_group(override):
+                    selections.append(self._selection(override))
+                elif override.key.startswith("hydra.") and not override.key.startswith(HYDRA_KEYS):
+                    advice = "Set out=FOLDER instead." if override.key.endswith(".dir") else "Remove it."
+                    raise Mistake(f"trainkit has no use for '{override.key}' ({override.origin}). {advice}")
+                elif override.key == "hydra.searchpath":
+                    selections.append(f"hydra.searchpath={override.value}")
+                else:
+                    settings.append(override)
+        unknown_choice = bool(problems)
+
+        loader = self._loader(files) if files else self.loader
+        values, hydra = copy.deepcopy(self._groups(loader, selections, files))
+        choices = {group: name for group, name in hydra["choices"].items() if group in GROUPS and name}
+        if self.repeated:
+            switched = {override.key for override in given} & set(GROUPS)
+            if "experiment" in switched:
+                raise Mistake("an experiment cannot be laid over a stored run. Give one or the other.")
+            values |= {key: value for key, value in _escaped(self.repeated.values).items() if key not in switched}
+            choices |= {group: name for group, name in self.repeated.choices.items() if group not in switched}
+        values["hydra"] = {"launcher": hydra["launcher"]}
+        for override in settings:
+            with problems.collect():
+                overrides.apply(values, override)
+        launcher = values.pop("hydra")["launcher"]
+        if isinstance(values.get("sweep"), dict) and isinstance(values["sweep"].get("space"), dict):
+            values["sweep"]["space"] = flatten(hydra["params"]) | flatten(values["sweep"]["space"])
+        with _hydra():
+            resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+        resolved.pop("_adam_lr", None)
+
+        def origin(key: str) -> str:
+            places = [(override.origin, {override.key: override.value}) for override in reversed(settings)]
+            for place, node in itertools.chain(places, reversed(config.files())):
+                if any(_related(key, name) for name in flatten(node)):
+                    return place
+            return "config"
+
+        config = Config(resolved, choices, list(arguments), origin, launcher=launcher)
+        config.files = functools.cache(lambda: self._files(loader, selections))
+        if self.repeated:
+            config.code = self.repeated.code or config.code
+        problems += [
+            f"unknown key 'hydra.launcher.{key}' (command line). {suggest(key, hydra['launcher_keys'])}"
+            for key in launcher.keys() - hydra["launcher_keys"]
+        ]
+        # After an unknown choice, that group's keys would be judged against the wrong option.
+        unsure = {override.key for override in given if unknown_choice and self.is_group(override)}
+        problems += validate(config, settings, skip=set(GROUPS) if unsure & {"data", "experiment"} else unsure)
+        problems.report()
+        return config
+
+    def _selection(self, override: Override) -> str:
+        """A choice of group, as Hydra takes it."""
+        group, value = override.key.partition("@")[0], override.value
+        if group not in GROUPS and (override.prefix == "~" or isinstance(value, list)):
+            return f"{override.prefix}{override.key}" + (f"={value}" if value else "")
+        options, name = self.options(group), re.sub(r"\.ya?ml$", "", str(value))
+        folder, _, leaf = name.rpartition("/")
+        if leaf not in (self.options(f"{group}/{folder}") if folder else options):
+            if group == "hydra/launcher" and name.startswith("submitit"):
+                import_extra("hydra_plugins.hydra_submitit_launcher", "slurm")
+            meant = ALIASES[name] if ALIASES.get(name) in options else name
+            raise Mistake(f"unknown {group} '{value}' ({override.origin}). {suggest(meant, options)}")
+        return f"{'' if override.key in GROUPS else override.prefix}{override.key}='{name}'"
+
+    def _groups(self, loader: ConfigLoaderImpl, selections: list[str], files: list[Path]) -> tuple[Values, Values]:
+        """What Hydra makes of the files alone: the job's values, and the little of its own node that is used."""
+        key = (*selections, *map(str, files))
+        if key not in self._composed:
+            with _hydra():
+                try:
+                    config = loader.load_configuration(self.name, selections, RunMode.RUN)
+                except HydraException as error:
+                    if getattr(error, "options", None) and (missing := getattr(error, "missing_cfg_file", None)):
+                        where = str(error).partition(":")[0].removeprefix("In ").strip("'")
+                        group, _, name = missing.rpartition("/")
+                        raise Mistake(f"unknown {group} '{name}' ({where}). {suggest(name, error.options)}") from None  # type: ignore[attr-defined]
+                    raise
+                values: Any = OmegaConf.to_container(config)
+                hydra = values.pop("hydra")
+                if self.name != ROOT_CONFIG and not {*root_values(), *GROUPS[:-1]} <= set(values):
+                    # A primary config of the user's own need only say what differs.
+                    values = _over(Composer()._groups(self._loader([]), [], [])[0], values)
+            used = {
+                "choices": hydra["runtime"]["choices"],
+                "launcher": hydra["launcher"],
+                "launcher_keys": list(hydra["launcher"]),
+                "params": hydra["sweeper"].get("params") or {},
+            }
+            self._composed[key] = values, used
+        return self._composed[key]
+
+    def _files(self, loader: ConfigLoaderImpl, selections: list[str]) -> list[tuple[str, Values]]:
+        """Each file that goes into the config, in order, with its values in their place."""
+        found = []
+        with _hydra():
+            for default in loader.compute_defaults_list(self.name, selections, RunMode.RUN).defaults:
+                assert default.config_path
+                result = loader.repository.load_config(default.config_path)
+                if result and result.provider == "trainkit":
+                    values: Any = OmegaConf.to_container(result.config)
+                    found.append((shown(result.path), {default.package: values} if default.package else values))
+        return found + ([(self.repeated.origin(""), self.repeated.values)] if self.repeated else [])
+
+
+def _related(key: str, name: str) -> bool:
+    """Whether setting `name` sets `key`: they are the same, or one lies inside the other."""
+    return f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")
+
+
+def _over(defaults: Values, values: Values) -> Values:
+    """`values` over `defaults`. A component with its own target inherits none of the default one's arguments."""
+    own = {key for key, node in values.items() if isinstance(node, dict) and "_target_" in node}
+    return merge({key: root_values().get(key, {}) if key in own else node for key, node in defaults.items()}, values)
+
+
+def _escaped(node: Any) -> Any:
+    """Stored values are final: a ${ in one is text."""
+    if isinstance(node, dict):
+        return {key: _escaped(value) for key, value in node.items()}
+    if isinstance(node, list):
+        return [_escaped(value) for value in node]
+    return node.replace("${", "\\${") if isinstance(node, str) else node
+
+
+def parse_all(arguments: Sequence[str], sweeping: bool = False) -> list[Override]:
+    problems, parsed = Problems(), []
+    for argument in arguments:
+        with problems.collect():
+            parsed.append(overrides.parse(argument, sweeping))
+            if parsed[-1].space and not sweeping:
+                raise Mistake(f"'{argument}' has several values. Add -m to sweep them, or write a list as [a,b].")
+    problems.report()
+    return parsed
+
+
+def compose(arguments: Sequence[str], composer: Composer | None = None) -> Config:
+    return (composer or Composer()).compose(parse_all(arguments), arguments)

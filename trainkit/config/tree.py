@@ -1,0 +1,47 @@
+"""A composed config: plain nested values, and where they came from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+Values = dict[str, Any]
+COMPONENTS = ("model", "data", "loss", "optim", "schedule")
+GROUPS = (*COMPONENTS, "device", "sweep", "experiment")
+COMMAND_LINE = "command line"
+
+
+@dataclass
+class Config:
+    values: Values
+    choices: dict[str, str] = field(default_factory=dict)  # the option chosen for each group
+    arguments: list[str] = field(default_factory=list)  # as the user gave them
+    origin: Callable[[str], str] = lambda key: "config"  # the file, or the command line, that set a key
+    code: Path | None = field(default_factory=Path.cwd)  # where the user's own modules are
+    files: Callable[[], list[tuple[str, Values]]] = list  # each file that went in, with its values
+    launcher: Values = field(default_factory=dict)
+    hparams: Values = field(default_factory=dict)  # the swept keys, which a trial shows in HParams in place of all
+
+    def __getitem__(self, key: str) -> Any:
+        return self.values[key]
+
+
+def flatten(values: Values, prefix: str = "") -> Values:
+    flat: Values = {}
+    for key, value in values.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+    return flat
+
+
+def merge(base: Any, over: Any) -> Any:
+    if not (isinstance(base, dict) and isinstance(over, dict)):
+        return over
+    return base | {key: merge(base.get(key), value) for key, value in over.items()}
+
+
+def targets(node: Any) -> Iterator[Any]:
+    """Every `_target_` in a config, however deep."""
+    if isinstance(node, dict) and "_target_" in node:
+        yield node["_target_"]
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+        yield from targets(child)

@@ -1,0 +1,1 @@
+"""Readers, fitted preprocessing, splits and resumable batches."""

@@ -1,0 +1,65 @@
+"""One rank of a run on one machine. `ranks.start` runs this module, and holds the run's lock meanwhile."""
+
+import os
+import threading
+import time
+import traceback
+from pathlib import Path
+
+from trainkit.errors import Interrupted, Mistake, RunFailed
+from trainkit.processes import Parent, Stop
+
+
+def main() -> None:
+    parent, stop = Parent(), Stop()
+    messages = iter(parent)
+    task = next(messages)
+
+    def listen() -> None:
+        for message in messages:
+            stop.signal = message["signal"]
+
+    threading.Thread(target=listen, daemon=True).start()
+    with stop.on_signals():  # a scheduler signals every process of a job
+        try:
+            train(Path(task["run"]), task["rank"], task["meet"], task["quiet"], stop)
+            parent.send()
+        except Interrupted as interrupted:
+            parent.send(signal=interrupted.signal)
+        except (Mistake, RunFailed) as error:
+            parent.send(error=str(error))
+        except Exception as error:
+            if "by peer" in str(error):
+                time.sleep(2)  # another rank has died, and the parent is about to name it
+            traceback.print_exc()
+            os._exit(1)
+    os._exit(0)  # a clean exit would wait for ranks that may be gone
+
+
+def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) -> None:
+    from trainkit.config import stored
+    from trainkit.config.build import build
+    from trainkit.config.usercode import importable
+    from trainkit.jobs import ranks
+    from trainkit.jobs.options import Options
+    from trainkit.jobs.resume import last_checkpoint, refuse_other_data
+    from trainkit.jobs.train import run, start_from_init
+    from trainkit.runs.folder import RunFolder
+    from trainkit.training.devices import Ranks
+    from trainkit.training.isolation import isolated
+
+    folder = RunFolder.open(path)
+    config = stored.open_config(folder, trusted=True)  # the parent has opened it already
+    team = Ranks(rank, ranks.world_size(config), rank)
+    with isolated(), importable(config), ranks.connected(config, team, meeting_point):
+        setup = build(config, team)
+        refuse_other_data(folder, setup.data)
+        setup.speed = folder.record["speed"]
+        checkpoint = last_checkpoint(folder)
+        if not checkpoint:
+            start_from_init(config, setup)
+        run(config, setup, folder, checkpoint, Options(quiet=quiet, stop=stop))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,65 @@
+"""What a run writes into its folder."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+
+from trainkit.config.build import label
+from trainkit.config.stored import foreign_targets, storable
+from trainkit.config.tree import COMPONENTS, Config
+from trainkit.files import write, write_json
+from trainkit.jobs import ranks
+from trainkit.runs import checkpoints, trust
+from trainkit.runs.folder import RunFolder
+from trainkit.runs.provenance import provenance
+from trainkit.training import devices
+from trainkit.training.progress import Progress
+from trainkit.training.setup import Setup
+from trainkit.training.state import State
+
+
+@contextmanager
+def new_run(config: Config, setup: Setup, code: dict[str, bytes]) -> Iterator[RunFolder]:
+    """The run's folder, locked, with all that a resume needs already in it. The first rank alone makes it."""
+
+    def fill(folder: RunFolder) -> None:
+        for name, content in code.items():
+            write(folder.code / name, content)
+        write_config(folder, config, str(Path.cwd()))
+        write_json(folder.path / "data.json", asdict(setup.data.description))
+        folder.write_metrics("running", Progress(setup.epochs).metrics())
+        if config["init"]:  # so that a resume does not need the other run
+            checkpoints.save(folder.last, State(setup).last_checkpoint())
+        record = {
+            "choices": config.choices | {group: label(config, group) for group in COMPONENTS},
+            "device": devices.describe(setup.device),
+            "data_fingerprint": setup.data.fingerprint,
+            "batch_size": setup.batch_size,
+            "monitor": setup.monitor,
+            "speed": setup.speed,
+            "resumes": [],
+        }
+        folder.write_record(provenance(config.arguments) | record)
+
+    with ranks.on_first(setup.ranks, lambda: RunFolder.create(config["out"], label(config, "model"), fill)) as folder:
+        yield folder
+
+
+def write_config(folder: RunFolder, config: Config, cwd: str | None, vouch: bool = True) -> None:
+    values = storable(config)
+    if vouch and foreign_targets(values):
+        trust.remember(values, folder.code, cwd)  # first: a kill in between must not leave the run untrusted
+    folder.write_config(values)
+
+
+def save(folder: RunFolder, state: State) -> None:
+    checkpoints.save(folder.last, state.last_checkpoint())
+    save_best(folder, state)
+    folder.write_metrics("running", state.progress.metrics())
+
+
+def save_best(folder: RunFolder, state: State) -> None:
+    if not state.best_is_saved and (best := state.best_checkpoint()):
+        checkpoints.save(folder.best, best)
+        state.best_is_saved = True

@@ -1,0 +1,1 @@
+"""The run folder: its format, its lock, its checkpoints, and whether it may be trusted."""

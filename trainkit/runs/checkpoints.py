@@ -1,0 +1,63 @@
+"""Checkpoints: written safely, checked when read, and never unpickled beyond tensors and plain values."""
+
+import io
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainkit.errors import Mistake, listing
+from trainkit.files import shown, write
+from trainkit.runs.folder import RunFolder
+
+
+def save(path: Path, checkpoint: dict[str, Any]) -> None:
+    buffer = io.BytesIO()  # torch.save reports a full disk as a bare RuntimeError
+    torch.save(checkpoint, buffer)
+    write(path, buffer.getbuffer())
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():  # torch.load never looks at the checksums
+                raise ValueError("a checksum is wrong")
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+        if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+            raise ValueError("it has no state_dict")
+    except Exception as error:  # zipfile and the unpickler raise many kinds
+        reason = "it holds more than tensors and plain values" if "Weights only" in str(error) else str(error)
+        remedy = {
+            "last.ckpt": "Delete it to train the run again from its start, or start a new one from its best with init=.",
+            "best.ckpt": "`trainkit resume` on the run writes it again from last.ckpt.",
+        }.get(path.name, "")
+        raise Mistake(f"the checkpoint {shown(path)} is damaged: {reason.splitlines()[0]}. {remedy}") from None
+    return checkpoint
+
+
+def best_weights(folder: RunFolder) -> dict[str, Any]:
+    if not folder.best.exists():
+        raise Mistake(f"{shown(folder.path)} has no best checkpoint yet. Continue it with `trainkit resume`.")
+    return load(folder.best)["state_dict"]
+
+
+def load_what_fits(model: nn.Module, source: RunFolder) -> str:
+    """Copies the weights that match by name and shape, and says which layers did not."""
+    theirs, ours = best_weights(source), model.state_dict()
+    fitting = {
+        name: value
+        for name, value in theirs.items()
+        if name in ours and getattr(value, "shape", None) == getattr(ours[name], "shape", None)
+    }
+    if not fitting:
+        raise Mistake(
+            f"init={shown(source.path)} has no layer that fits this model. Choose the same model as that run."
+        )
+    model.load_state_dict(fitting, strict=False)
+    report = f"{len(fitting)} of {len(ours)} tensors from {shown(source.path)}"
+    for verdict, names in (("did not fit, so start afresh", ours.keys()), ("not used", theirs.keys() - ours.keys())):
+        if layers := sorted({name.rpartition(".")[0] or name for name in names if name not in fitting}):
+            report += f"; {verdict}: {listing(layers)}"
+    return report

@@ -1,0 +1,1 @@
+"""The one LightningModule, the step, metrics and reports."""

@@ -1,0 +1,100 @@
+"""What TensorBoard shows of a run."""
+
+import contextlib
+import copy
+import io
+import itertools
+import textwrap
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from pytorch_lightning.loggers import Logger
+from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+from tensorboard.summary.writer.record_writer import RecordWriter
+from torch import Tensor, nn
+from torch.utils.tensorboard import FileWriter, SummaryWriter
+from torch.utils.tensorboard.summary import hparams
+
+from trainkit.files import naming
+
+
+class EventFile(FileWriter):
+    """Writes in the caller's thread. The stock writer's own thread hides a full disk, and loses its queue to a kill."""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        # Numbered, not dated: TensorBoard reads the files in order of name, and clocks differ between machines.
+        names = (folder / f"events.out.tfevents.{number:04d}" for number in itertools.count())
+        self.path = next(path for path in names if not path.exists())
+        with naming(self.path):
+            self.records = RecordWriter(self.path.open("xb", buffering=0))
+        self.add_event(Event(file_version="brain.Event:2"))
+        # Makes TensorBoard drop what an earlier process logged beyond its last checkpoint.
+        self.add_event(Event(session_log=SessionLog(status=SessionLog.START)), first_step)
+
+    def add_event(self, event: Any, step: int | None = None, walltime: float | None = None) -> None:
+        event.wall_time, event.step = walltime or time.time(), int(step or 0)
+        with naming(self.path):
+            self.records.write(event.SerializeToString())
+
+    def flush(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.records.close()
+
+
+class Writer(SummaryWriter):
+    def __init__(self, file: EventFile) -> None:
+        self.file = file
+        super().__init__(str(file.path.parent))
+
+    def _get_file_writer(self) -> EventFile:
+        return self.file
+
+
+class Board(Logger):
+    """Also Lightning's logger, so that a callback's `self.log` and `logger.experiment` land in the same place."""
+
+    name, version = "", ""
+
+    def __init__(self, folder: Path, first_step: int) -> None:
+        super().__init__()
+        self.file = EventFile(folder, first_step)
+        self.experiment = Writer(self.file)
+
+    @property
+    def save_dir(self) -> str:
+        return str(self.file.path.parent)
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        for tag, value in metrics.items():
+            self.experiment.add_scalar(tag, value, step)
+
+    def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
+        if params:
+            values = {key: v if isinstance(v, int | float | str) else str(v) for key, v in params.items()}
+            # The session's start alone: TensorBoard then lists every scalar as a metric, and gets no false point.
+            self.file.add_summary(hparams(values, {})[1])
+
+    def log_text(self, tag: str, text: str, step: int = 0) -> None:
+        # Indented, it is a code block, so Markdown and HTML in the user's values stay text.
+        self.experiment.add_text(tag, textwrap.indent(text, "    "), step)
+
+    def log_weights(self, model: nn.Module, step: int) -> None:
+        for name, parameter in model.named_parameters():
+            values = parameter.detach().flatten()
+            sample = values[:: max(1, len(values) // 20_000)].cpu().numpy().astype(np.float64)
+            if len(sample) and np.isfinite(sample).all():
+                self.experiment.add_histogram(f"weights/{name}", sample, step, bins=32)  # type: ignore[arg-type]
+
+    def log_model(self, model: nn.Module, x: Tensor) -> str | None:
+        """Adds the model's graph, or returns why that cannot be done."""
+        try:
+            with contextlib.redirect_stdout(io.StringIO()):  # torch prints the error as well as raising it
+                self.experiment.add_graph(copy.deepcopy(model).eval(), x)
+        except Exception as error:  # a model that cannot be traced still trains
+            return str(error).partition("\n")[0]
+        return None

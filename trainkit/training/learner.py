@@ -1,0 +1,231 @@
+"""The one LightningModule. Lightning runs the loops and the user's callbacks; each of its batches is a chunk of steps."""
+
+import math
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainkit.data.batches import Chunk
+from trainkit.data.dataset import Pair
+from trainkit.data.seeds import derive, seed_globals
+from trainkit.errors import Interrupted
+from trainkit.processes import Stop
+from trainkit.training import metrics, speed
+from trainkit.training.reporter import Reporter
+from trainkit.training.setup import Setup
+from trainkit.training.state import State
+
+
+@dataclass
+class Hooks:
+    """How the job around the training takes part in it."""
+
+    save: Callable[[State], None]
+    stop: Stop
+    prune: Callable[[int, float], bool] = lambda epoch, score: False
+
+
+class Learner(pl.LightningModule):
+    def __init__(self, setup: Setup, state: State, reporter: Reporter, hooks: Hooks) -> None:
+        super().__init__()
+        self.automatic_optimization = False
+        self.model = setup.model
+        self.parts, self.state, self.progress, self.reporter, self.hooks = setup, state, state.progress, reporter, hooks
+        self.batches = setup.batches()
+        self.run_step = speed.speed_up(setup, state, reporter.note)
+        self.losses: list[Tensor] = []  # of steps that are not booked yet, still on the device
+        self.scored: list[Pair] = []
+        self.clock = Clock()
+        if setup.callbacks or setup.ranks.world > 1:
+            state.step.backward = self.manual_backward
+            state.step.notify = self._notify
+
+    def configure_optimizers(self) -> Optimizer:
+        return self.state.optimizer
+
+    def train_dataloader(self) -> "Epochs":
+        return Epochs(self)
+
+    def val_dataloader(self) -> Any:
+        return self._scoring("val") if "val" in self.parts.data.splits else []
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return batch  # batches are made on the device
+
+    def on_train_start(self) -> None:
+        trainer = self.trainer
+        steps = int(trainer.num_training_batches) if self.parts.step_by_step else len(self.batches.steps)
+        total = min(steps * self.parts.epochs, trainer.max_steps if trainer.max_steps > 0 else math.inf)
+        self.state.lay_out(int(total), steps)
+        self.reporter.begin(self.progress, int(total))
+        self.clock.saved = time.monotonic()
+
+    def on_train_epoch_start(self) -> None:
+        self.clock.started = time.monotonic()
+
+    def training_step(self, chunk: Chunk, index: int) -> dict[str, Tensor]:
+        progress, state = self.progress, self.state
+        for batches in chunk.steps:
+            self._save_if_due()
+            self._seed()
+            loss = self.run_step(batches)
+            self.losses.append(loss)
+            progress.samples += self.batches.step_rows[progress.position]
+            progress.step += 1
+            progress.position += 1
+            if progress.step % self.reporter.log_every == 0:
+                self._book()
+                self.reporter.step(progress, state)
+            state.advance_schedule(epoch_ended=False)
+        self._book()
+        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = progress.step
+        return {"loss": loss}
+
+    def on_validation_start(self) -> None:
+        self._lap()
+        self.parts.ranks.share_buffers(self.model)
+
+    def validation_step(self, batch: Pair, index: int) -> Tensor:
+        output = self.parts.predictor.output(batch[0], self.state.step.forward)
+        self.scored.append((output, batch[1]))
+        return output
+
+    def on_validation_epoch_end(self) -> None:
+        scored, self.scored = self.scored, []
+        if not self.trainer.sanity_checking:
+            self._judge("val", scored)
+
+    def on_validation_end(self) -> None:
+        self.clock.started = time.monotonic()
+
+    def on_train_epoch_end(self) -> None:
+        progress, setup = self.progress, self.parts
+        self._lap()
+        steps_loss = progress.loss_sum / max(progress.loss_rows, 1)
+        progress.latest["train/loss"] = progress.loss_sum if setup.predictor.objective.summed else steps_loss
+        if setup.monitor.startswith("train/"):
+            # The steps' own losses belong to earlier weights than the ones that would be kept.
+            self._score("train")
+        self.state.advance_schedule(epoch_ended=True)
+        progress.epoch += 1
+        progress.position, progress.loss_sum, progress.loss_rows = 0, 0.0, 0
+        if setup.callbacks:
+            self.trainer.callback_metrics["train/loss"] = torch.tensor(progress.latest["train/loss"])
+        self.reporter.epoch(progress, self.model)
+        waited = progress.epoch - max(progress.best_epoch, progress.patience_from)
+        if progress.best and progress.epoch < setup.epochs:
+            progress.pruned = self.hooks.prune(progress.epoch, progress.best[setup.monitor])
+            if progress.pruned or (setup.patience is not None and waited >= max(setup.patience, 1)):
+                self.trainer.should_stop = True
+
+    def on_train_end(self) -> None:
+        if self.progress.scored_step != self.progress.step:  # the user's Trainer options skipped the last validation
+            self._score(self.parts.monitor.partition("/")[0])
+        self.progress.done = True
+
+    def _save_if_due(self) -> None:
+        """Runs before a step and nowhere else: then all that follows from the earlier steps has been done."""
+        due = time.monotonic() - self.clock.saved >= self.parts.save_every
+        signal, save = self.parts.ranks.largest(self.hooks.stop.signal, due)
+        if signal or save:
+            self._book()
+            self._lap()
+            self.hooks.save(self.state)
+            self.clock.saved = time.monotonic()
+        if signal:
+            raise Interrupted(signal)
+
+    def _seed(self) -> None:
+        setup = self.parts
+        seed = derive(setup.seed, self.progress.step, setup.ranks.rank)
+        (seed_globals if setup.own_code else torch.default_generator.manual_seed)(seed)
+        if setup.device.type == "cuda":
+            torch.cuda.default_generators[setup.device.index].manual_seed(seed)
+        elif setup.device.type == "mps":
+            torch.mps.manual_seed(seed)
+
+    def _book(self) -> None:
+        """Fetches the waiting losses: the one place where training waits for the device."""
+        if self.losses:
+            progress, count = self.progress, len(self.losses)
+            losses = self.parts.ranks.mean(torch.stack(self.losses)).tolist()
+            self.losses.clear()
+            rows = self.batches.step_rows[progress.position - count : progress.position]
+            progress.add(losses, [1] * count if self.parts.predictor.objective.summed else rows)
+            self.reporter.tick(progress)
+
+    def _lap(self) -> None:
+        now = time.monotonic()
+        if self.clock.started:
+            self.progress.seconds += now - self.clock.started
+            self.clock.started = now
+
+    def _scoring(self, split: str) -> Any:
+        return self.parts.predictor.scoring(
+            self.parts.data.splits[split], self.parts.ranks.rank, self.parts.ranks.world
+        )
+
+    @torch.no_grad()
+    def _score(self, split: str) -> None:
+        """Scores a split outside Lightning's validation loop."""
+        self.parts.ranks.share_buffers(self.model)
+        modes = [(module, module.training) for module in self.model.modules()]
+        self.model.eval()
+        self._judge(split, [(self.parts.predictor.output(x), y) for x, y in self._scoring(split)])
+        for module, training in modes:
+            module.training = training
+
+    def _judge(self, split: str, scored: list[Pair]) -> None:
+        progress, setup = self.progress, self.parts
+        if setup.ranks.world > 1:
+            everyone = setup.ranks.gather([(output.cpu(), y.cpu()) for output, y in scored])
+            scored = [(output.to(setup.device), y) for share in everyone for output, y in share]
+        output, y = map(torch.cat, zip(*scored))
+        loss_only = split == "train" and setup.monitor == "train/loss"
+        scores = metrics.score(setup.predictor.objective, output, y, split, loss_only)
+        if not math.isfinite(scores[f"{split}/loss"]):
+            raise progress.diverged(f"{split}/loss became {scores[f'{split}/loss']}")
+        progress.latest |= scores
+        if split == "val":
+            self.reporter.scores(progress, scores)
+        if setup.callbacks:
+            self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in scores.items()})
+        if setup.monitor in scores:
+            progress.scored_step = progress.step
+            if not progress.best or metrics.rank(scores, setup.monitor) < metrics.rank(progress.best, setup.monitor):
+                self.state.keep_best()
+
+    def _notify(self, hook: str) -> None:
+        for callback in self.parts.callbacks:
+            getattr(callback, hook)(self.trainer, self, self.state.optimizer)
+
+
+@dataclass
+class Clock:
+    started: float = 0.0  # of the current stretch of training
+    saved: float = 0.0
+
+
+class Epochs:
+    """Lightning's train loader: each pass starts wherever the run stands."""
+
+    def __init__(self, learner: Learner) -> None:
+        self.learner = learner
+
+    def __len__(self) -> int:
+        return len(self.learner.batches)
+
+    def __iter__(self) -> Iterator[Chunk]:
+        progress, batches, loop = self.learner.progress, self.learner.batches, self.learner.trainer.fit_loop
+        if skipped := progress.position // batches.steps_per_chunk:
+            # Lightning counts batches to know when to validate and when the epoch is over.
+            loop.epoch_loop.batch_progress.increment_by(skipped)
+            assert loop._data_fetcher
+            loop._data_fetcher.fetched += skipped
+        yield from batches.epoch(progress.epoch, progress.position)

@@ -1,0 +1,83 @@
+"""All that a run is made of, as plain typed values: config stops above this."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from pytorch_lightning import Callback
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+
+from trainkit.data.augment import Augment
+from trainkit.data.batches import Batches
+from trainkit.data.dataset import Data
+from trainkit.training.devices import Ranks
+from trainkit.training.predictor import Predictor
+
+# Trainer options that mean what they say only if each of Lightning's batches is one step.
+COUNT_BATCHES = {"limit_train_batches", "max_steps", "min_steps", "val_check_interval", "fast_dev_run", "max_time"}
+CHUNK_VALUES = 1 << 19  # input values fetched together: enough to hide Lightning's hooks, few enough to stay in cache
+MOST_STEPS_IN_CHUNK = 256
+
+
+@dataclass
+class Setup:
+    data: Data
+    predictor: Predictor
+    make_optimizer: Callable[..., Optimizer]  # (parameters, **options)
+    make_schedule: Callable[..., LRScheduler]  # (optimizer, total_steps, steps_per_epoch)
+    schedule_by_step: bool
+    epochs: int
+    batch_size: int
+    monitor: str
+    seed: int = 0
+    accumulate: int = 1
+    clip_norm: float | None = None
+    clip_value: float | None = None
+    patience: int | None = None
+    augment: Augment = field(default_factory=Augment)
+    fast: bool = True
+    compile: bool = False
+    threads: int | None = None
+    save_every: float = 30
+    log_every: int | None = None
+    report_every: int | None = None
+    callbacks: list[Callback] = field(default_factory=list)
+    trainer: dict[str, Any] = field(default_factory=dict)
+    own_code: bool = False  # whether any part is the user's, and so may draw on any random generator
+    ranks: Ranks = field(default_factory=Ranks)
+    speed: dict[str, Any] = field(default_factory=dict)  # the speed-ups that were chosen
+    notes: list[str] = field(default_factory=list)  # more lines for the header
+
+    @property
+    def model(self) -> torch.nn.Module:
+        return self.predictor.model
+
+    @property
+    def device(self) -> torch.device:
+        return self.predictor.device
+
+    @property
+    def step_by_step(self) -> bool:
+        """Whether Lightning has to see every step."""
+        return not self.fast or bool(self.callbacks) or self.ranks.world > 1 or bool(COUNT_BATCHES & set(self.trainer))
+
+    def batches(self) -> Batches:
+        values = self.batch_size * self.accumulate * self.data.description.sizes()["in_features"]
+        split = self.data.splits["train"]
+        return Batches(
+            split,
+            self.predictor.prepare,
+            self.batch_size,
+            self.seed,
+            self.accumulate,
+            self.augment,
+            fewest=2 if any(isinstance(module, _BatchNorm) for module in self.model.modules()) else 1,
+            summed=self.predictor.objective.summed,
+            steps_per_chunk=1 if self.step_by_step else min(max(CHUNK_VALUES // values, 1), MOST_STEPS_IN_CHUNK),
+            reusable=self.fast and not self.own_code and not self.callbacks,
+            rank=self.ranks.rank,
+            world=self.ranks.world,
+        )
