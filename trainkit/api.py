@@ -1,15 +1,16 @@
 """The same verbs as the command line, for scripts and notebooks."""
 
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from trainkit.config import stored
 from trainkit.config.compose import Composer, parse_all
 from trainkit.config.tree import Config
 from trainkit.errors import Mistake, RunFailed
-from trainkit.files import shown
+from trainkit.files import replacing, shown
 from trainkit.jobs.options import Options
 from trainkit.runs.folder import RunFolder, SweepFolder, open_run, refuse_occupied
 
@@ -60,15 +61,28 @@ class Run:
     def classes(self) -> list[str]:
         return self._trained.description.classes
 
-    def predict(self, inputs: Any) -> "np.ndarray":
+    def predict(self, inputs: Any, *overrides: str) -> "np.ndarray":
         """A class, or a value in the target's own units, for each row of a file, folder, DataFrame or array."""
-        return self._trained.predict(inputs).values()
+        return self._trained.predict(inputs, parse_all(overrides)).values()
 
-    def probabilities(self, inputs: Any) -> "np.ndarray":
+    def probabilities(self, inputs: Any, *overrides: str) -> "np.ndarray":
         """(rows, classes), in the order of `classes`."""
         if not self.classes:
             raise Mistake("this run predicts a quantity, which has no probabilities. Use predict.")
-        return self._trained.predict(inputs).answers
+        return self._trained.predict(inputs, parse_all(overrides)).probabilities()
+
+    def predict_csv(self, inputs: Any, output: str | Path | BinaryIO, *overrides: str) -> int:
+        """Writes what `trainkit predict` does, and returns the number of rows."""
+        if (
+            isinstance(output, str | Path)
+            and isinstance(inputs, str | Path)
+            and Path(output).resolve() == Path(inputs).resolve()
+        ):
+            raise Mistake(f"{output} is the input too, and would be lost. Name another file.")
+        predictions = self._trained.predict(inputs, parse_all(overrides))
+        with replacing(Path(output), Mistake) if isinstance(output, str | Path) else nullcontext(output) as file:
+            predictions.write_csv(file)
+        return len(predictions.answers)
 
     def evaluate(self, inputs: Any = None, *overrides: str) -> dict[str, float]:
         """Scores the test split, or labelled `inputs`: a file, a folder, a DataFrame or an (x, y) pair."""

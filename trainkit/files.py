@@ -33,6 +33,10 @@ def naming(path: Path, failure: type[Exception] = RunFailed) -> Iterator[None]:
 @contextmanager
 def replacing(path: Path, failure: type[Exception] = RunFailed) -> Iterator[BinaryIO]:
     """A file that takes `path`'s place only once it is whole and on disk."""
+    if path.exists() and not path.is_file():  # /dev/stdout or a pipe, which a rename would destroy
+        with naming(path, failure), path.open("wb") as stream:
+            yield stream
+        return
     # A sibling, because a rename is atomic only within one file system.
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.partial")
     try:

@@ -89,6 +89,14 @@ def changed(config: Config, given: Sequence[Override], allowed: Sequence[str] = 
     return replace(new, origin=config.origin), changes
 
 
+def refuse_other_data(folder: RunFolder, fingerprint: str) -> None:
+    if fingerprint != folder.record["data_fingerprint"]:
+        raise Mistake(
+            f"the data has changed since {shown(folder.path)} was started. "
+            "Give the original with data.path=, or start a new run from this one's weights with init=."
+        )
+
+
 def _fixed(key: str, allowed: Sequence[str]) -> Mistake:
     return Mistake(
         f"'{key}' cannot change in a stored run: only {', '.join(allowed)} can. "

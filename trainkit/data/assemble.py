@@ -1,5 +1,7 @@
 """From arrays to a data set: split them, then fit the scaling on the training rows."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from trainkit.data.dataset import Data, Split, fingerprint
@@ -10,7 +12,7 @@ from trainkit.data.splits import Splitter
 Arrays = tuple[np.ndarray, np.ndarray]
 
 
-def missing_splits(given: dict[str, Arrays]) -> tuple[str, ...]:
+def missing_splits(given: Container[str]) -> tuple[str, ...]:
     """The splits to cut from train. Someone who made their own validation split and no test split wants none."""
     return () if "val" in given else ("val",) if "test" in given else ("val", "test")
 

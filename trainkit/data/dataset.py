@@ -88,3 +88,18 @@ class Data:
     splits: dict[str, Split]  # train, and val and test where there are any
     fingerprint: str
     report: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Inputs:
+    """New rows for a trained model, in the raw form of its own data."""
+
+    x: np.ndarray
+    y: np.ndarray | None = None
+    ids: Any = None  # a name for each row; with none, they are numbered
+    id_name: str = "row"
+    blanks: list[int] = field(default_factory=list)  # before which rows a line could not be read
+    notes: list[str] = field(default_factory=list)
+
+    def split(self) -> Split:
+        return Split.of(self.x, np.zeros(len(self.x), np.int64) if self.y is None else self.y)

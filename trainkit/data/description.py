@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 CLASSIFICATION, REGRESSION = "classification", "regression"
+FEW = 20  # a target with up to this many whole numbers is taken for classes
 MAX_CLASSES = 10_000
 
 
 @dataclass
 class Description:
-    kind: str  # table, images, arrays or curve
+    kind: str  # table, images, arrays, custom or curve
     raw_shape: list[int]  # one input as it is read, before preprocessing
     raw_dtype: str
     classes: list[str] = field(default_factory=list)  # empty for regression

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from trainkit.data.dataset import blocks
 from trainkit.data.description import Description
 
+MOST_FITTED = 1 << 26  # pixels; more would not change their mean
 CLIP = 5.0  # a table's scaled numbers approach this bound smoothly, so that one wild cell cannot swamp a row
 
 
 def moments(x: np.ndarray, rows: np.ndarray) -> tuple[list[float], list[float]]:
     """The mean and standard deviation over `rows`: for each channel of images, else for each feature."""
     axes = (0, 2, 3) if x.ndim == 4 else (0,)
+    rows = rows[:: len(rows) * x[:1].size // MOST_FITTED + 1] if x.ndim == 4 else rows
     # Summing distances from one real value keeps the variance exact when the mean is huge.
     origin = np.asarray(x[rows[:1]], np.float64).mean(axes, keepdims=True)
     count, total, squares = 0, np.zeros(origin.size), np.zeros(origin.size)
@@ -58,7 +60,8 @@ class Preprocess(nn.Module):
             x = F.pad(x, [self.description.pad] * 4)
         if self.description.center:
             x = x.to(self.center.dtype, copy=True).sub_(self.center).div_(self.scale)
-        return x.to(self.dtype)
+        # Whole numbers that a Dataset gives unscaled are most likely indices, for an embedding.
+        return x.to(self.dtype) if x.is_floating_point() or x.dtype == torch.bool else x
 
     def _table(self, x: Tensor) -> Tensor:
         parts = []

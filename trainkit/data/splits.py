@@ -6,6 +6,9 @@ import numpy as np
 
 from trainkit.errors import Mistake
 
+# What people call their own splits.
+SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test", "t10k": "test"}
+SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation"], "val")
 SMALL_DATA = 1000  # below this many rows, 10% is too few to tell one epoch from another
 
 

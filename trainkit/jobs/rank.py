@@ -42,7 +42,7 @@ def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) ->
     from trainkit.config.usercode import importable
     from trainkit.jobs import ranks
     from trainkit.jobs.options import Options
-    from trainkit.jobs.resume import last_checkpoint, refuse_other_data
+    from trainkit.jobs.resume import last_checkpoint
     from trainkit.jobs.train import run, start_from_init
     from trainkit.runs.folder import RunFolder
     from trainkit.training.devices import Ranks
@@ -53,7 +53,7 @@ def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) ->
     team = Ranks(rank, ranks.world_size(config), rank)
     with isolated(), importable(config), ranks.connected(config, team, meeting_point):
         setup = build(config, team)
-        refuse_other_data(folder, setup.data)
+        stored.refuse_other_data(folder, setup.data.fingerprint)
         setup.speed = folder.record["speed"]
         checkpoint = last_checkpoint(folder)
         if not checkpoint:

@@ -7,7 +7,6 @@ from trainkit.config import stored
 from trainkit.config.build import build
 from trainkit.config.tree import Config, Values
 from trainkit.config.usercode import importable
-from trainkit.data.dataset import Data
 from trainkit.errors import Mistake
 from trainkit.files import shown
 from trainkit.jobs import ranks, report, store
@@ -42,7 +41,7 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
             return
         setup = build(config, team, options.loaded)
         record = folder.record
-        refuse_other_data(folder, setup.data)
+        stored.refuse_other_data(folder, setup.data.fingerprint)
         # The same speed-ups give the same bits. Another device needs its own.
         moved = record["device"] != devices.describe(setup.device) or {"threads", "device.count"} & set(changes)
         setup.speed = speed.choose(setup, options.cores_each(config)) if moved else record["speed"]
@@ -82,14 +81,6 @@ def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], o
     except Mistake:
         return False
     return not options.final or (folder.path / "curves.png").exists()
-
-
-def refuse_other_data(folder: RunFolder, data: Data) -> None:
-    if data.fingerprint != folder.record["data_fingerprint"]:
-        raise Mistake(
-            f"the data has changed since {shown(folder.path)} was started. "
-            "Give the original with data.path=, or start a new run from this one's weights with init=."
-        )
 
 
 def note_resume(

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.data.description import Description
+from trainkit.data.preprocess import needs_double
 from trainkit.errors import Mistake
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
@@ -38,6 +39,7 @@ class Objective(nn.Module):
             if any(p.requires_grad for p in loss.parameters()):
                 raise Mistake(f"loss '{name}' has parameters to train. Only the model's are trained: move them there.")
             loss.to(dtype)
+        self.needs_double = needs_double(description.target_center, description.target_scale)
         # In float64 and on the CPU, whatever the device: targets can be large numbers that differ little.
         self.center = torch.tensor(description.target_center or 0, dtype=torch.float64)
         self.scale = torch.tensor(description.target_scale or 1, dtype=torch.float64)

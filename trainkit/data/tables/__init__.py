@@ -1,0 +1,5 @@
+"""Tables: `files` and `layout` find the cells, `cells` reads them, `columns` types them, `build` makes a data set."""
+
+from trainkit.data.tables.build import table
+
+__all__ = ["table"]

@@ -1,0 +1,101 @@
+"""Dates and times of day, in the spellings that spreadsheets and people use."""
+
+import calendar
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from trainkit.data.tables.cells import to_numpy
+
+_TIME = (
+    r"(?P<hour>\d{1,2})[:.](?P<minute>\d{2})(?:[:.](?P<second>\d{2})(?:[.,]\d+)?)?\s*(?P<half>[ap]m)?"
+    r"\s*(?:z|utc|gmt|[+-]\d{2}(?::?\d{2})?)?"  # the zone is dropped: the local clock is what tells morning from night
+)
+_PART, _GAP = r"\d{1,4}|[a-z]{3,9}", r"(?:st|nd|rd|th)?[-/., 年月]+"
+DATE = (
+    rf"^(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<a>{_PART})(?P<gap>{_GAP})(?P<b>{_PART})"
+    rf"(?:{_GAP}(?P<c>\d{{1,4}})日?(?:[t ,]+{_TIME})?)?$"
+)
+TIME = rf"^{_TIME}$"
+_NAMES = "january february march april may june july august september october november december".split()  # noqa: SIM905
+MONTHS = {spelling: number for number, name in enumerate(_NAMES, 1) for spelling in (name, name[:3], name[:4])}
+PARTS = ("days", "day_of_year", "weekday", "hour")
+DAY = 86_400
+
+
+@dataclass
+class Dates:
+    """Seconds since 1970 under each order of day and month, NaN where that order cannot read the text."""
+
+    day_first: np.ndarray
+    month_first: np.ndarray
+
+    def order(self) -> bool | None:
+        """Whether days come first, if the dates show it."""
+        lead = int(np.isfinite(self.day_first).sum()) - int(np.isfinite(self.month_first).sum())
+        return lead > 0 if lead else None
+
+    @property
+    def ambiguous(self) -> np.ndarray:
+        return np.flatnonzero(np.isfinite(self.day_first + self.month_first) & (self.day_first != self.month_first))
+
+
+def _fields(text: pa.Array, pattern: str) -> dict[str, pa.Array]:
+    found = pc.extract_regex(pc.utf8_lower(text), pattern)
+    return {field.name: pc.struct_field(found, field.name) for field in found.type}
+
+
+def _integers(field: pa.Array, absent: float = np.nan) -> np.ndarray:
+    values = to_numpy(pc.if_else(pc.utf8_is_digit(field), field, None).cast(pa.float64()))
+    return np.where(to_numpy(pc.equal(field, "").fill_null(False)), absent, values)
+
+
+def _seconds(fields: dict[str, pa.Array]) -> np.ndarray:
+    hour, minute, second = (_integers(fields[name], 0) for name in ("hour", "minute", "second"))
+    half = to_numpy(pc.index_in(fields["half"], pa.array(["am", "pm"])).fill_null(-1))
+    hour = np.where(half >= 0, hour % 12 + 12 * half, hour)
+    return np.where((hour <= 24) & (minute < 60) & (second <= 60), hour * 3600 + minute * 60 + second, np.nan)
+
+
+def read_times(text: pa.Array) -> np.ndarray:
+    """Hours since midnight."""
+    return _seconds(_fields(text, TIME)) / 3600
+
+
+def read_dates(text: pa.Array) -> Dates:
+    fields = _fields(text, DATE)
+    a, b, c = (_integers(fields[name]) for name in "abc")
+    a_name, b_name = (
+        np.array([*MONTHS.values(), np.nan])[to_numpy(pc.index_in(fields[name], pa.array(MONTHS)).fill_null(-1))]
+        for name in "ab"
+    )
+    month_only = to_numpy(pc.equal(fields["c"], "").fill_null(False))
+    dotted = to_numpy(pc.equal(fields["gap"], ".").fill_null(False))  # nobody writes month.day.year
+    year_first, clock = a > 999, _seconds(fields)
+    late_year = np.where(
+        month_only, np.where((b > 999) & ~dotted, b, np.nan), np.where(c < 100, c + np.where(c < 70, 2000, 1900), c)
+    )
+    year = np.where(year_first, np.where(month_only & dotted, np.nan, a), late_year)
+
+    def under(day_first: np.ndarray) -> np.ndarray:
+        day_first = np.isfinite(b_name) | (day_first & np.isnan(a_name)) & ~month_only
+        month = np.where(year_first | day_first, np.fmin(b, b_name), np.fmin(a, a_name))
+        day = np.where(month_only, 1, np.where(year_first, c, np.where(day_first, a, b)))
+        valid = (year >= 1000) & (month >= 1) & (month <= 12) & (day >= 1)
+        months = np.where(valid, (year - 1970) * 12 + month - 1, 0).astype("int64").astype("datetime64[M]")
+        first, following = (start.astype("datetime64[D]").astype("int64") for start in (months, months + 1))
+        return np.where(valid & (day <= following - first), (first + day - 1) * DAY + clock, np.nan)
+
+    return Dates(under(np.ones_like(dotted)), under(dotted))
+
+
+def date_parts(seconds: np.ndarray) -> dict[str, np.ndarray]:
+    """A date as numbers that a model can use: the trend, the season, the week and the day."""
+    days = np.floor(seconds / DAY)
+    new_year = (
+        np.nan_to_num(days).astype("int64").astype("datetime64[D]").astype("datetime64[Y]").astype("datetime64[D]")
+    )
+    weekday = (days + calendar.THURSDAY) % 7  # 1970 began on one
+    return dict(zip(PARTS, (days, days - new_year.astype("int64") + 1, weekday, (seconds - days * DAY) / 3600)))
