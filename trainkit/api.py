@@ -132,7 +132,7 @@ def check(*overrides: str, config_dir: str | None = None, config_name: str | Non
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
     from trainkit.jobs.check import check
 
-    return "\n".join(check(config, Options())[0])
+    return "\n".join(check(config, Options()).report)
 
 
 def load(path: str | Path, trust: bool = False) -> Run:

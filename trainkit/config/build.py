@@ -19,7 +19,7 @@ from trainkit.data.description import Description
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.data.splits import Splitter
 from trainkit.errors import Mistake, Problems, listing
-from trainkit.training import devices, metrics
+from trainkit.training import devices, metrics, ranking
 from trainkit.training.devices import Ranks
 from trainkit.training.fit import make_trainer
 from trainkit.training.objective import Objective
@@ -66,7 +66,7 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
 
     def make_schedule(optimizer: Any, total_steps: int, steps_per_epoch: int) -> Any:
         length = total_steps if by_step else config["epochs"]
-        offers = (optimizer, total_steps, steps_per_epoch, config["epochs"], length, metrics.mode(monitor))
+        offers = (optimizer, total_steps, steps_per_epoch, config["epochs"], length, ranking.mode(monitor))
         offered = dict(zip(SCHEDULE_OFFERS, offers))
         # Other schedulers have a `mode` too, with another meaning.
         return factory(schedule, offered if "Plateau" in schedule["_target_"] else without(offered, "mode"))()
@@ -83,6 +83,7 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
         callbacks=callbacks,
         trainer=instantiate(config["trainer"]),
         own_code=bool(foreign_targets(config.values)),
+        processes=config["device"]["count"] * config["device"]["nodes"],
         ranks=ranks,
         **{key: config[key] for key in PASSED_ON},
     )
@@ -205,7 +206,7 @@ def try_out(config: Config, setup: Setup) -> None:
         with refusals(f"schedule '{label(config, 'schedule')}'"):
             steps = len(setup.batches().steps)
             setup.make_schedule(optimizer, steps * setup.epochs, steps)
-        several = config["device"]["count"] * config["device"]["nodes"] > 1
+        several = setup.processes > 1
         if needs_closure(optimizer) and (several or setup.predictor.precision == "16"):
             reason = "several devices" if several else "precision=16, whose loss is scaled"
             raise Mistake(

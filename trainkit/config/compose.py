@@ -76,7 +76,6 @@ class Composer:
         return self._loader([])
 
     def _loader(self, experiments: list[Path]) -> ConfigLoaderImpl:
-        setup_globals()
         search_path = create_config_search_path(None)
         sources = [(ExperimentSource, folder) for folder in experiments]
         sources += [(YamlSource, folder) for folder in self.configs[:-1]]  # type: ignore[misc]
@@ -97,8 +96,11 @@ class Composer:
             return False
         return name in GROUPS or (name not in root_values() and bool(self.options(name)))
 
-    def compose(self, given: Sequence[Override], arguments: Sequence[str] = ()) -> Config:
-        """Raises one Mistake that holds every problem with keys, types and ranges."""
+    def compose(self, given: Sequence[Override], arguments: Sequence[str] = (), checked: bool = True) -> Config:
+        """Raises one Mistake that holds every problem with keys, types and ranges.
+
+        A sweep asks for it not `checked`, and so not resolved either, because each trial has yet to add its values.
+        """
         problems = Problems()
         selections, settings, files = [], [], []
         for override in given:
@@ -127,7 +129,7 @@ class Composer:
             switched = {override.key for override in given} & set(GROUPS)
             if "experiment" in switched:
                 raise Mistake("an experiment cannot be laid over a stored run. Give one or the other.")
-            values |= {key: value for key, value in _escaped(self.repeated.values).items() if key not in switched}
+            values |= {key: value for key, value in escaped(self.repeated.values).items() if key not in switched}
             choices |= {group: name for group, name in self.repeated.choices.items() if group not in switched}
         values["hydra"] = {"launcher": hydra["launcher"]}
         for override in settings:
@@ -136,9 +138,6 @@ class Composer:
         launcher = values.pop("hydra")["launcher"]
         if isinstance(values.get("sweep"), dict) and isinstance(values["sweep"].get("space"), dict):
             values["sweep"]["space"] = flatten(hydra["params"]) | flatten(values["sweep"]["space"])
-        with _hydra():
-            resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
-        resolved.pop("_adam_lr", None)
 
         def origin(key: str) -> str:
             places = [(override.origin, {override.key: override.value}) for override in reversed(settings)]
@@ -147,7 +146,7 @@ class Composer:
                     return place
             return "config"
 
-        config = Config(resolved, choices, list(arguments), origin, launcher=launcher)
+        config = Config(resolve(values) if checked else values, choices, list(arguments), origin, launcher=launcher)
         config.files = functools.cache(lambda: self._files(loader, selections))
         if self.repeated:
             config.code = self.repeated.code or config.code
@@ -157,7 +156,8 @@ class Composer:
         ]
         # After an unknown choice, that group's keys would be judged against the wrong option.
         unsure = {override.key for override in given if unknown_choice and self.is_group(override)}
-        problems += validate(config, settings, skip=set(GROUPS) if unsure & {"data", "experiment"} else unsure)
+        if checked:
+            problems += validate(config, settings, skip=set(GROUPS) if unsure & {"data", "experiment"} else unsure)
         problems.report()
         return config
 
@@ -215,6 +215,15 @@ class Composer:
         return found + ([(self.repeated.origin(""), self.repeated.values)] if self.repeated else [])
 
 
+def resolve(values: Values) -> Values:
+    """With every ${interpolation} filled in."""
+    setup_globals()
+    with _hydra():
+        resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
+    resolved.pop("_adam_lr", None)
+    return resolved
+
+
 def _related(key: str, name: str) -> bool:
     """Whether setting `name` sets `key`: they are the same, or one lies inside the other."""
     return f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")
@@ -226,12 +235,12 @@ def _over(defaults: Values, values: Values) -> Values:
     return merge({key: root_values().get(key, {}) if key in own else node for key, node in defaults.items()}, values)
 
 
-def _escaped(node: Any) -> Any:
+def escaped(node: Any) -> Any:
     """Stored values are final: a ${ in one is text."""
     if isinstance(node, dict):
-        return {key: _escaped(value) for key, value in node.items()}
+        return {key: escaped(value) for key, value in node.items()}
     if isinstance(node, list):
-        return [_escaped(value) for value in node]
+        return [escaped(value) for value in node]
     return node.replace("${", "\\${") if isinstance(node, str) else node
 
 

@@ -14,7 +14,7 @@ from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, listing, suggest
 from trainkit.files import shown
 from trainkit.runs import trust
-from trainkit.runs.folder import RunFolder
+from trainkit.runs.folder import Folder, RunFolder
 
 # One capitalised name and nothing after it: a longer path could reach any function that those modules import.
 TORCH_CLASS = re.compile(r"torch\.(nn|optim|optim\.lr_scheduler)\.[A-Z][A-Za-z0-9]*")
@@ -32,19 +32,23 @@ def open_config(folder: RunFolder, trusted: bool = False) -> Config:
     values, record = folder.config, folder.record
     foreign = foreign_targets(values)
     if foreign and not trusted and not trust.is_known(values, folder.code, record.get("cwd")):
-        raise Mistake(
-            f"{shown(folder.path)} was not made by you, or has been edited, and opening it would run {listing(foreign)}. "
-            "Read its config.yaml and code/, then add --trust (in Python, trust=True)."
-        )
+        raise untrusted(folder, foreign)
     file = shown(folder.path / "config.yaml")
     config = Config(
         merge(root_values(), values) | {"sweep": shipped("sweep")["grid"]},
         record.get("choices", {}),
         origin=lambda key: file,
-        code=_code(folder, Path(record.get("cwd", "/"))) if foreign else None,
+        code=code_root(folder, Path(record.get("cwd", "/"))) if foreign else None,
     )
     Problems(validate(config)).report()
     return config
+
+
+def untrusted(folder: Folder, foreign: list[str]) -> Mistake:
+    return Mistake(
+        f"{shown(folder.path)} was not made by you, or has been edited, and opening it would run {listing(foreign)}. "
+        "Read its config and its code/, then add --trust (in Python, trust=True)."
+    )
 
 
 def storable(config: Config) -> Values:
@@ -52,7 +56,7 @@ def storable(config: Config) -> Values:
     return {key: value for key, value in config.values.items() if key != "sweep"} | {"out": None}
 
 
-def _code(folder: RunFolder, original: Path) -> Path:
+def code_root(folder: Folder, original: Path) -> Path:
     """The run's copy of the user's code; or the original while it is unchanged, since it may read files beside it."""
     try:
         copies = [path for path in folder.code.rglob("*") if path.is_file()]

@@ -1,6 +1,7 @@
 """All that a run does before it makes its folder."""
 
 import math
+from dataclasses import dataclass
 
 from trainkit.config.build import build
 from trainkit.config.tree import Config
@@ -13,15 +14,21 @@ from trainkit.training.isolation import isolated
 from trainkit.training.probe import probe
 
 
-def check(config: Config, options: Options) -> tuple[list[str], str]:
-    """Lines that describe the run, and the metric that it would monitor."""
-    with isolated(), memory_advice(), importable(config):
+@dataclass
+class Checked:
+    report: list[str]
+    monitor: str
+    task: str
+    fingerprint: str
+    code: list[str]  # the user's files that the run imports
+
+
+def check(config: Config, options: Options) -> Checked:
+    with isolated(), memory_advice(), importable(config) as read_code:
         setup = build(config, loaded=options.loaded)
         start_from_init(config, setup)
-        loss = probe(setup, setup.batch_size)
+        loss, code = probe(setup, setup.batch_size), list(read_code())
     if not math.isfinite(loss):
         raise Mistake(f"the loss on the first batch is {loss}. Check the model and the loss, or use a wider precision.")
-    return [
-        *report.header(config, setup),
-        f"ok      one batch went forward and backward, with loss {loss:.4g}",
-    ], setup.monitor
+    lines = [*report.header(config, setup), f"ok      one batch went forward and backward, with loss {loss:.4g}"]
+    return Checked(lines, setup.monitor, setup.data.description.task, setup.data.fingerprint, code)

@@ -23,7 +23,7 @@ def header(config: Config, setup: Setup) -> list[str]:
     outputs = f"{description.out_features:,} {'classes' if description.classes else 'value'}"
     outputs += "s" * (not description.classes and description.out_features > 1)
     parameters = sum(p.numel() for p in setup.model.parameters())
-    processes = config["device"]["count"] * config["device"]["nodes"]
+    processes = setup.processes
     batch = f"{setup.batch_size:,}" + (f" x {setup.accumulate}" if setup.accumulate > 1 else "")
     rate = f" at {config['optim']['lr']:g}" if isinstance(config["optim"].get("lr"), int | float) else ""
     return [

@@ -39,6 +39,8 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
                 more = console.command("resume", folder.path, f"epochs={2 * config['epochs']}")
                 console.say(f"this run has finished. To train it further:\n  {more}")
             return
+        if checkpoint and checkpoint["progress"]["pruned"] and options.final:  # a trial, resumed by itself
+            checkpoint["progress"] |= {"done": False, "pruned": False}
         setup = build(config, team, options.loaded)
         record = folder.record
         stored.refuse_other_data(folder, setup.data.fingerprint)
@@ -74,7 +76,8 @@ def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], o
     begun = progress["epoch"] + bool(progress["position"])
     if config["epochs"] < begun:
         raise Mistake(f"epochs={config['epochs']} is the new total, but the run is already at epoch {begun}.")
-    if not progress["done"] or progress["epochs"] != config["epochs"] or folder.metrics["status"] != "finished":
+    ended = ("finished",) if options.final else ("finished", "pruned")
+    if not progress["done"] or progress["epochs"] != config["epochs"] or folder.metrics["status"] not in ended:
         return False
     try:
         checkpoints.load(folder.best)
@@ -96,7 +99,3 @@ def note_resume(
     record["resumes"].append({"at": now(), "step": step, "changes": changes, "versions": versions()})
     folder.write_record(record | {"device": devices.describe(setup.device), "speed": setup.speed})
     folder.mark("running")
-
-
-def resume_as_stored(folder: RunFolder, options: Options) -> None:
-    resume(folder, stored.open_config(folder, options.trust), {}, options)

@@ -76,6 +76,10 @@ class Folder:
             yield cls(path)
 
     @property
+    def code(self) -> Path:
+        return self.path / "code"
+
+    @property
     def record(self) -> dict[str, Any]:
         return read_json(self.path / self.RECORD)
 
@@ -121,10 +125,6 @@ class RunFolder(Folder):
     @property
     def best(self) -> Path:
         return self.path / "checkpoints" / "best.ckpt"
-
-    @property
-    def code(self) -> Path:
-        return self.path / "code"
 
     @property
     def config(self) -> dict[str, Any]:

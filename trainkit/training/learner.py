@@ -16,7 +16,7 @@ from trainkit.data.dataset import Pair
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.errors import Interrupted
 from trainkit.processes import Stop
-from trainkit.training import metrics, speed
+from trainkit.training import metrics, ranking, speed
 from trainkit.training.reporter import Reporter
 from trainkit.training.setup import Setup
 from trainkit.training.state import State
@@ -198,7 +198,7 @@ class Learner(pl.LightningModule):
             self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in scores.items()})
         if setup.monitor in scores:
             progress.scored_step = progress.step
-            if not progress.best or metrics.rank(scores, setup.monitor) < metrics.rank(progress.best, setup.monitor):
+            if not progress.best or ranking.rank(scores, setup.monitor) < ranking.rank(progress.best, setup.monitor):
                 self.state.keep_best()
 
     def _notify(self, hook: str) -> None:

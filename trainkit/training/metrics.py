@@ -7,24 +7,12 @@ from torchmetrics.functional.classification import binary_auroc
 from trainkit.data.description import Description
 from trainkit.training.objective import Objective
 
-HIGHER_IS_BETTER = {"accuracy", "top5", "f1", "auroc", "r2"}
-
 
 def names(description: Description) -> list[str]:
     count = len(description.classes)
     if not count:
         return ["loss", "rmse", "mae", "r2"]
     return ["loss", "accuracy", *["top5"] * (count > 5), "f1", *["auroc"] * (count == 2)]
-
-
-def mode(monitor: str) -> str:
-    return "max" if monitor.partition("/")[2] in HIGHER_IS_BETTER else "min"
-
-
-def rank(metrics: dict[str, float], monitor: str) -> tuple[float, float]:
-    """Sorts scores from best to worst. Ties go to the lower loss."""
-    sign = -1 if mode(monitor) == "max" else 1
-    return sign * metrics[monitor], metrics[monitor.partition("/")[0] + "/loss"]
 
 
 def score(objective: Objective, output: Tensor, y: Tensor, split: str, loss_only: bool = False) -> dict[str, float]:

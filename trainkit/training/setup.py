@@ -47,6 +47,7 @@ class Setup:
     callbacks: list[Callback] = field(default_factory=list)
     trainer: dict[str, Any] = field(default_factory=dict)
     own_code: bool = False  # whether any part is the user's, and so may draw on any random generator
+    processes: int = 1  # that train the run. The one that only starts them is not among its `ranks`.
     ranks: Ranks = field(default_factory=Ranks)
     speed: dict[str, Any] = field(default_factory=dict)  # the speed-ups that were chosen
     notes: list[str] = field(default_factory=list)  # more lines for the header

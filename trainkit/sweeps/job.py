@@ -1,0 +1,204 @@
+"""A whole sweep: plan, check, run, rank, and name the winner."""
+
+import secrets
+from collections.abc import Sequence
+from pathlib import Path
+
+from trainkit import console
+from trainkit.config import overrides
+from trainkit.config.compose import Composer, escaped, parse_all
+from trainkit.config.rules import RULES
+from trainkit.config.space import Plan, plan_sweep
+from trainkit.config.tree import Config, Values
+from trainkit.errors import Interrupted, Mistake, Problems, RunFailed
+from trainkit.files import shown, write
+from trainkit.jobs.advice import next_steps
+from trainkit.jobs.options import Options
+from trainkit.runs.folder import SweepFolder, refuse_occupied
+from trainkit.runs.provenance import now, provenance
+from trainkit.sweeps import cluster
+from trainkit.sweeps.crew import Crew
+from trainkit.sweeps.stored import is_own, read_plan, trial_config, write_plan
+
+RESUMABLE = ("sweep.trials", "sweep.workers", "hydra/launcher", "device", "data.path", "data.test_path")
+
+
+def start_sweep(arguments: Sequence[str], composer: Composer, options: Options) -> tuple[SweepFolder, list[Values]]:
+    plan, config = plan_sweep(arguments, composer)
+    if config["out"]:
+        refuse_occupied(Path(config["out"]))
+    with crew_for(plan, config, plan.trials, options) as crew:
+        code = check(plan, config, crew, options)
+
+        def fill(folder: SweepFolder) -> None:
+            for name in code if config.code else ():
+                write(folder.code / name, (Path(config.code or "") / name).read_bytes())
+            write_plan(folder, plan, provenance(config.arguments) | {"winner": None, "resumes": []}, vouch=True)
+
+        with options.stop.on_signals(), SweepFolder.create(config["out"], "sweep", fill) as folder:
+            return folder, conduct(folder, plan, crew, options, trusted=True)
+
+
+def resume_sweep(folder: SweepFolder, arguments: Sequence[str], options: Options) -> list[Values]:
+    with folder.locked():
+        from trainkit.sweeps.journal import Journal
+
+        plan, record = read_plan(folder), folder.record
+        own = is_own(folder, plan)
+        trusted = own or options.trust
+        trials = Journal(folder, plan).trials()
+        change(plan, arguments, begun=len(trials))
+        configs = [trial_config(folder, plan, settings, trusted) for settings in plan.to_check()]
+        left = plan.trials - sum(trial.status != "running" for trial in trials)
+        with crew_for(plan, configs[0], left, options) as crew:
+            # Data that has gone or changed would fail every trial that is left, for good.
+            (checked,) = crew.each([check_task(plan, configs[0])])
+            Problems(checked.get("mistake", [])).report()
+            if plan.data_fingerprint and checked.get("fingerprint", plan.data_fingerprint) != plan.data_fingerprint:
+                raise Mistake(
+                    f"the data has changed since {shown(folder.path)} was started. Give the original with data.path=."
+                )
+            record["resumes"].append({"at": now(), "changes": list(arguments)})
+            write_plan(folder, plan, record, vouch=own)
+            with options.stop.on_signals():
+                return conduct(folder, plan, crew, options, trusted)
+
+
+def crew_for(plan: Plan, config: Config, left: int, options: Options) -> Crew:
+    """With a launcher, one local worker is enough to check the configs and to test the winner."""
+    if plan.launcher:
+        cluster.kind_of(plan)
+    return Crew(
+        1 if plan.launcher else plan.workers, plan.trials if left else 1, config["device"]["type"], options.stop
+    )
+
+
+def check_task(plan: Plan, config: Config) -> Values:
+    # A login node has no GPU, though the jobs will.
+    values = config.values | ({"device": config["device"] | {"type": "cpu"}} if plan.launcher else {})
+    return {"do": "check", "values": values, "code": config.code and str(config.code)}
+
+
+def check(plan: Plan, first: Config, crew: Crew, options: Options) -> set[str]:
+    """The second stage of validation, for the whole plan. Settles the monitor, and returns the user's files."""
+    configs = [plan.config(settings) for settings in plan.to_check()]
+    for config in configs:
+        config.code = first.code
+    results = crew.each([check_task(plan, config) for config in configs], meanwhile=_import_optuna)
+    Problems(problem for result in results for problem in result.get("mistake", ())).report()
+    passed = [result for result in results if "monitor" in result]
+    if not passed:
+        raise RunFailed(f"no trial can start:\n{results[0]['crash']}")
+    monitors = {result["monitor"] for result in passed}
+    if len(monitors) > 1:
+        raise Mistake(f"the trials would be judged by different metrics ({', '.join(sorted(monitors))}). Set monitor=.")
+    plan.monitor, plan.data_fingerprint = monitors.pop(), results[0].get("fingerprint")
+    losses_differ = any(config["loss"] != configs[0]["loss"] for config in configs)
+    if losses_differ and plan.monitor.endswith("/loss"):
+        plan.monitor = plan.monitor.replace("loss", "rmse" if passed[0]["task"] == "regression" else "accuracy")
+    if not options.quiet:
+        console.say("\n".join(line for line in passed[0]["report"] if line.startswith(("data", " "))))
+        pruning = ", pruned by successive halving" * plan.prune
+        workers = "a cluster" if plan.launcher else f"{len(crew.children)} worker{'s' * (len(crew.children) > 1)}"
+        console.say(f"sweep   {plan.method}: {plan.trials} trials on {workers}{pruning}; ranked by {plan.monitor}")
+    return {name for result in passed for name in result["code"]}
+
+
+def _import_optuna() -> None:
+    import trainkit.sweeps.journal  # noqa: F401
+
+
+def change(plan: Plan, arguments: Sequence[str], begun: int) -> None:
+    for override in parse_all(arguments):
+        key, value = override.key, override.value
+        if key not in RESUMABLE or (key == "hydra/launcher" and value != "basic"):
+            raise Mistake(f"'{key}' cannot change in a stored sweep: only {', '.join(RESUMABLE)} (to basic) can.")
+        if key in RULES and not RULES[key].allows(value):
+            raise Mistake(f"'{key}' must be {RULES[key].text}, not {value!r}.")
+        if key == "sweep.trials":
+            if value is None or value < begun or value > plan.size:
+                most = "" if plan.size == float("inf") else f", and there are {plan.size} different ones"
+                raise Mistake(f"sweep.trials is the new total. {begun} trials have begun{most}.")
+            plan.set_trials(value)
+        elif key == "sweep.workers":
+            plan.workers = value
+        elif key == "hydra/launcher":
+            plan.launcher = None
+        else:
+            override.key, override.value = (
+                ("device.type", value) if key == "device" else (key, escaped(str(Path(value).expanduser().absolute())))
+            )
+            for base in plan.bases:
+                overrides.apply(base["values"], override)
+
+
+def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, trusted: bool) -> list[Values]:
+    from trainkit.sweeps import display, standings
+    from trainkit.sweeps.journal import Journal
+
+    journal, launch = Journal(folder, plan), f"{secrets.token_hex(4)}/"
+    try:
+        with display.Display(plan, journal, options.quiet) as shown_live:
+            left = plan.trials - len(shown_live.told)
+            if plan.launcher and left:
+                cluster.run_on_cluster(folder, plan, launch, left, options.stop, shown_live.hear)
+            else:
+                crew.work(folder, launch, trusted, journal.fail_seat, shown_live.hear)
+            shown_live.hear({"ended": None})
+        rows = standings.leaderboard(plan, journal.trials())
+        if rows and rows[0]["status"] == "finished":
+            crown(folder, plan, crew, rows, trusted)
+            standings.write_best(folder, folder.winner)
+    except (Interrupted, KeyboardInterrupt):
+        if not options.quiet:
+            console.say(f"stopped. Continue with:\n  {console.command('resume', folder.path)}")
+        raise
+    finally:
+        trials = journal.trials()
+        rows = [
+            row | {"status": row["status"].replace("running", "interrupted")}
+            for row in standings.leaderboard(plan, trials)
+        ]
+        standings.write_leaderboard(folder, rows)
+
+    if not options.quiet and rows:
+        console.say()
+        print(display.table(rows[: display.TOP]), flush=True)
+        for trial in (trial for trial in trials if trial.diverged):
+            console.say(f"trial {trial.number} diverged: {trial.error.partition('. ')[0]}")
+        if rows[0]["status"] == "finished":
+            announce(folder, plan, rows[0])
+    problems = [f"trial {trial.number} failed: {trial.error}" for trial in trials if trial.error and not trial.diverged]
+    if unfinished := plan.trials - sum(trial.status != "running" for trial in trials):
+        problems.append(f"{unfinished} trials did not end. Continue with: {console.command('resume', folder.path)}")
+    elif rows[0]["status"] != "finished":
+        problems.append("no trial finished.")
+    if problems:
+        failure = RunFailed(*problems)
+        failure.add_note(
+            f"The sweep is in {shown(folder.path)}"
+            + ", with tracebacks in errors.log" * (folder.path / "errors.log").exists()
+        )
+        raise failure
+    return rows
+
+
+def crown(folder: SweepFolder, plan: Plan, crew: Crew, rows: list[Values], trusted: bool) -> None:
+    def draw() -> None:
+        from trainkit.sweeps import picture
+
+        picture.draw(folder, plan, rows)
+
+    number, settings = rows[0]["trial"], {key: rows[0][key] for key in plan.space}
+    task = {"do": "finish", "sweep": str(folder.path), "number": number, "settings": settings, "trusted": trusted}
+    if reason := crew.each([task], meanwhile=draw)[0].get("crash"):
+        raise RunFailed(f"the winner, trial {number}, could not be tested: {reason}.")
+    folder.write_record(folder.record | {"winner": number})
+
+
+def announce(folder: SweepFolder, plan: Plan, winner: Values) -> None:
+    settings = " ".join(f"{key}={console.cell(winner[key])}" for key in plan.space)
+    print(f"\nwinner: trial {winner['trial']}, {settings}", console.metrics_table(folder.winner.metrics), sep="\n")
+    print(f"sweep: {shown(folder.path)}", flush=True)
+    next_steps(folder.path, folder.winner)
+    console.say(f"  {console.command(f'experiment={shown(folder.path)}/best.yaml')}")

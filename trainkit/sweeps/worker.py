@@ -1,0 +1,114 @@
+"""A long-lived process that imports and loads the data once, and then checks configs and runs trials."""
+
+import gc
+import queue
+import threading
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+from trainkit.config import stored
+from trainkit.config.tree import Config, Values, flatten
+from trainkit.errors import Diverged, Interrupted, Mistake, RunFailed
+from trainkit.files import append
+from trainkit.jobs.options import Options
+from trainkit.processes import Message, Parent
+from trainkit.runs.folder import RunFolder, SweepFolder
+from trainkit.sweeps.stored import read_plan, trial_config
+
+MOVABLE = ("device.type", "data.path", "data.test_path")  # what a resumed sweep passes on to its unfinished trials
+
+
+class Worker:
+    def __init__(self) -> None:
+        self.parent = Parent()
+        self.options = Options(quiet=True, final=False, loaded={})
+        self.tasks: queue.Queue[Message] = queue.Queue()
+
+    def serve(self) -> None:
+        def listen() -> None:
+            for message in self.parent:
+                self.options.stop.signal = self.options.stop.signal or message.get("signal", 0)
+                self.tasks.put(message)
+
+        threading.Thread(target=listen, daemon=True).start()
+        with self.options.stop.on_signals():
+            import trainkit.jobs.resume  # noqa: F401  (the slow imports, while the first task is on its way)
+
+            gc.freeze()  # so that collecting each trial's garbage does not walk through all of those
+            try:
+                while "signal" not in (task := self.tasks.get()):
+                    self.parent.send(done=getattr(self, task.pop("do"))(**task))
+            except Interrupted:
+                pass
+            except (Mistake, RunFailed) as error:
+                self.parent.send(fatal=list(error.args), mistake=isinstance(error, Mistake))
+                return
+        self.parent.send(stopped=self.options.stop.signal)
+
+    def check(self, values: Values, code: str | None) -> Message:
+        from trainkit.jobs.check import check
+
+        try:
+            return vars(
+                check(Config(values, code=Path(code) if code else None, origin=lambda key: "sweep"), self.options)
+            )
+        except Mistake as mistake:
+            return {"mistake": list(mistake.args)}
+        except Exception:  # the trial will meet it again, and fail alone
+            return {"crash": traceback.format_exc()}
+
+    def work(self, sweep: str, seat: str, cores: int, trusted: bool) -> None:
+        from trainkit.sweeps.journal import Journal
+
+        folder = SweepFolder.open(sweep)
+        plan = read_plan(folder)
+        journal = Journal(folder, plan)
+        while not self.options.stop.signal and (trial := journal.claim(seat)):
+            self.parent.send(claimed=trial.number)
+            run = folder.trial(trial.number)
+            try:
+                config = trial_config(folder, plan, trial.settings, trusted)
+
+                def prune(epoch: int, score: float, number: int = trial.number, epochs: int = config["epochs"]) -> bool:
+                    if epoch % (epochs // 100 + 1) == 0:
+                        self.parent.send(trial=number, epoch=epoch, score=score)
+                    return journal.should_prune(number, epoch, epochs, score)
+
+                self._run(run, config, replace(self.options, cores=cores, prune=prune, trust=trusted))
+                journal.end(trial.number, run.metrics["status"], run.metrics)
+            except Exception as error:
+                known = isinstance(error, Mistake | RunFailed)
+                if not known:
+                    append(folder.path / "errors.log", f"trial {trial.number}\n{traceback.format_exc()}\n")
+                reason = str(error) if known else f"{type(error).__name__}: {error}"
+                journal.end(trial.number, "failed", {}, reason, isinstance(error, Diverged))
+            self.parent.send(ended=trial.number)
+            gc.collect()
+        if self.options.stop.signal:
+            raise Interrupted(self.options.stop.signal)
+
+    def finish(self, sweep: str, number: int, settings: Values, trusted: bool) -> None:
+        """Gives the winner what the other trials never get: its test scores and its pictures."""
+        folder = SweepFolder.open(sweep)
+        plan = read_plan(folder)
+        config = trial_config(folder, plan, settings, trusted)
+        self._run(folder.trial(number), config, replace(self.options, final=True, trust=trusted))
+
+    def _run(self, run: RunFolder, config: Config, options: Options) -> None:
+        from trainkit.config.overrides import Override
+        from trainkit.jobs.resume import resume
+        from trainkit.jobs.train import train
+
+        if not RunFolder.at(run.path):
+            config.values["out"] = str(run.path)
+            train(config, options)
+            return
+        moved = [Override(key, value) for key, value in flatten(config.values).items() if key in MOVABLE]
+        own, changes = stored.changed(stored.open_config(RunFolder.open(run.path), options.trust), moved)
+        own.hparams = config.hparams
+        resume(run, own, changes, options)
+
+
+if __name__ == "__main__":
+    Worker().serve()
