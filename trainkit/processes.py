@@ -106,7 +106,10 @@ class Parent:
         return map(json.loads, sys.stdin)
 
     def send(self, **message: Any) -> None:
-        self.pipe.write(json.dumps(message) + "\n")
+        try:
+            self.pipe.write(json.dumps(message) + "\n")
+        except BrokenPipeError:  # the parent has just died, and `die_with` has yet to notice
+            os._exit(1)
 
 
 def ending(status: int) -> str:

@@ -21,3 +21,4 @@ data:
   sheet: null      # null: a workbook's first
 epochs: 60
 batch_size: auto
+_adam_lr: 0.002

@@ -1,5 +1,5 @@
 _target_: trainkit.models.MLP
-hidden: [256, 256]
+hidden: [128, 128]
 dropout: 0.1
-embedding: 8        # learned features for each numeric column of a table; 0 for none
+embedding: 16       # soft thresholds for each number in a table; 0 for none
 out_features: null

@@ -22,8 +22,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainkit.config import overrides, stored
 from trainkit.config.overrides import Override
-from trainkit.config.sources import HOME, ROOT_CONFIG, ExperimentSource, YamlSource, root_values
-from trainkit.config.tree import GROUPS, Config, Values, flatten, merge
+from trainkit.config.sources import HOME, ROOT_CONFIG, ExperimentSource, YamlSource, provider, root_values, shipped
+from trainkit.config.tree import COMPONENTS, GROUPS, Config, Values, flatten
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, import_extra, suggest
 from trainkit.files import shown
@@ -83,7 +83,7 @@ class Composer:
         for source, folder in reversed([*sources, (YamlSource, self.configs[-1])]):
             SourcesRegistry.instance().register(source)
             if folder.is_dir():
-                search_path.prepend("trainkit", f"{source.scheme()}://{folder}")
+                search_path.prepend(provider(self.name), f"{source.scheme()}://{folder}")
         return ConfigLoaderImpl(search_path)
 
     def options(self, group: str) -> list[str]:
@@ -135,6 +135,8 @@ class Composer:
         for override in settings:
             with problems.collect():
                 overrides.apply(values, override)
+        if not self.repeated:
+            _drop_leftovers(values, choices)
         launcher = values.pop("hydra")["launcher"]
         if isinstance(values.get("sweep"), dict) and isinstance(values["sweep"].get("space"), dict):
             values["sweep"]["space"] = flatten(hydra["params"]) | flatten(values["sweep"]["space"])
@@ -190,9 +192,6 @@ class Composer:
                     raise
                 values: Any = OmegaConf.to_container(config)
                 hydra = values.pop("hydra")
-                if self.name != ROOT_CONFIG and not {*root_values(), *GROUPS[:-1]} <= set(values):
-                    # A primary config of the user's own need only say what differs.
-                    values = _over(Composer()._groups(self._loader([]), [], [])[0], values)
             used = {
                 "choices": hydra["runtime"]["choices"],
                 "launcher": hydra["launcher"],
@@ -209,7 +208,7 @@ class Composer:
             for default in loader.compute_defaults_list(self.name, selections, RunMode.RUN).defaults:
                 assert default.config_path
                 result = loader.repository.load_config(default.config_path)
-                if result and result.provider == "trainkit":
+                if result and result.provider == provider(self.name):
                     values: Any = OmegaConf.to_container(result.config)
                     found.append((shown(result.path), {default.package: values} if default.package else values))
         return found + ([(self.repeated.origin(""), self.repeated.values)] if self.repeated else [])
@@ -229,10 +228,13 @@ def _related(key: str, name: str) -> bool:
     return f"{key}.".startswith(f"{name}.") or name.startswith(f"{key}.")
 
 
-def _over(defaults: Values, values: Values) -> Values:
-    """`values` over `defaults`. A component with its own target inherits none of the default one's arguments."""
-    own = {key for key, node in values.items() if isinstance(node, dict) and "_target_" in node}
-    return merge({key: root_values().get(key, {}) if key in own else node for key, node in defaults.items()}, values)
+def _drop_leftovers(values: Values, choices: dict[str, str]) -> None:
+    """A `_target_` set over a shipped option does not inherit that option's arguments, which it may not take."""
+    for group in COMPONENTS:
+        node, option = values.get(group), shipped(group).get(choices.get(group, ""))
+        if isinstance(node, dict) and option and option["_target_"] not in ("???", node.get("_target_")):
+            kept = {"lr", *root_values().get(group, ())}
+            values[group] = {k: v for k, v in node.items() if k in kept or k not in option or option[k] != v}
 
 
 def escaped(node: Any) -> Any:

@@ -110,6 +110,9 @@ class YamlSource(ConfigSource):
         if config_path.startswith("experiment/"):
             package = package or "_global_"
             _groups_by_name(values)
+        elif self.provider == provider(path.stem) and "/" not in config_path and path.stem != ROOT_CONFIG:
+            _groups_by_name(values)
+            _over_the_root(values)
         try:
             config = OmegaConf.create(values)
         except OmegaConfBaseException as error:
@@ -146,6 +149,23 @@ class ExperimentSource(YamlSource):
     def place(self, config_path: str) -> Path | None:
         group, _, rest = config_path.partition("/")
         return Path(self.path, rest) if group == "experiment" else None
+
+
+def provider(primary_config: str) -> str:
+    """Hydra's label for trainkit's sources. It is also how a source learns which config is the primary one."""
+    return f"trainkit for {primary_config}"
+
+
+def _over_the_root(values: Values) -> None:
+    """Lets a primary config of the user's own say only what differs from trainkit's."""
+    entries, choices = [ROOT_CONFIG], []
+    for entry in values.get("defaults") or []:
+        group = str(next(iter(entry), "")).removeprefix("override ").lstrip("/") if isinstance(entry, dict) else ""
+        if group in GROUPS or group.startswith("hydra/"):
+            choices.append({f"override /{group}": next(iter(entry.values()))})
+        elif entry not in (ROOT_CONFIG, "_self_"):
+            entries.append(entry)
+    values["defaults"] = [*entries, *choices, "_self_"]
 
 
 def _groups_by_name(values: Values) -> None:

@@ -157,7 +157,7 @@ def _space(swept: dict[str, Override], composer: Composer) -> dict[str, Values]:
         )
     problems, space = Problems(), {}
     for key, override in swept.items():
-        values = space[key] = dict(override.space or {}, prefix=override.prefix, group=composer.is_group(override))
+        values = space[key] = (override.space or {}) | {"prefix": override.prefix, "group": composer.is_group(override)}
         if "glob" in values:
             values["choices"] = values.pop("glob").filter(composer.options(key)) if values["group"] else []
         if "choices" in values:
@@ -173,9 +173,7 @@ def _space(swept: dict[str, Override], composer: Composer) -> dict[str, Values]:
 def _refuse_unfit(plan: Plan, config: Config, swept: dict[str, Override]) -> None:
     problems = Problems()
     if config["device"]["count"] * config["device"]["nodes"] > 1:
-        problems.append(
-            "a sweep gives each trial one device, so device.count and device.nodes must be 1. Use sweep.workers."
-        )
+        problems.append("a sweep gives each trial one device, so device.count and device.nodes must be 1.")
     if plan.method == "grid":
         for key in (key for key, values in plan.space.items() if "low" in values):
             problems.append(

@@ -34,11 +34,13 @@ def arrays(
     for split in {"train", *found}:
         if len(found.get(split, ())) < 2:
             raise Mistake(
-                f"{shown(test_path if split == 'test' and test_path else path)} has no {split} inputs with targets. Use an "
-                ".npz with x and y (or x_train, y_train, x_test, y_test), or data.path=x.npy with data.target=y.npy."
+                f"{shown(test_path if split == 'test' and test_path else path)} has no {split} inputs with targets. "
+                "Use an .npz with x and y (or x_train, y_train, x_test, y_test), "
+                "or data.path=x.npy with data.target=y.npy."
             )
     description = describe_inputs(found["train"]["x"])
-    describe_targets(description, [pair["y"] for pair in found.values()], task)
+    alike = [pair["y"] for pair in found.values() if pair["y"].shape[1:] == found["train"]["y"].shape[1:]]
+    describe_targets(description, alike, task)
     given = {split: labelled(description, pair["x"], pair["y"], f"the {split} data") for split, pair in found.items()}
     data = assemble(Path(path).name, description, given, splitter)
     data.report = summary.of_target(data, "y", inferred=task is None and found["train"]["y"].dtype.kind in "iuf")
@@ -105,7 +107,8 @@ def read_arrays(path: Path) -> Found:
 def _role(name: str) -> tuple[str, str] | None:
     words = re.split(r"[-_. ]", name.lower())
     role = next((ROLES[word] for word in reversed(words) if word in ROLES), None)
-    return role and (next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train"), role) or None
+    split = next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "train")
+    return (split, role) if role else None
 
 
 def held_out(found: Found) -> dict[str, np.ndarray]:

@@ -131,7 +131,8 @@ class Spooled:
                     raise Mistake(f"{name} gives items of different shapes. Resize or pad them.")
                 if file.tell() > MAX_UNPACKED_BYTES or len(self.targets) >= MAX_STREAM_ROWS:
                     raise Mistake(
-                        f"{name} gives over {MAX_STREAM_ROWS:,} items or {MAX_UNPACKED_BYTES >> 30} GiB. Make it map-style."
+                        f"{name} gives over {MAX_STREAM_ROWS:,} items or {MAX_UNPACKED_BYTES >> 30} GiB. "
+                        "Make it map-style."
                     )
                 file.write(x.astype(first[0].dtype).tobytes())
                 self.targets.append(y)
@@ -146,7 +147,7 @@ class Spooled:
 
 
 def scan(rows: Rows, workers: int) -> tuple[np.ndarray, np.ndarray]:
-    """A sample of the inputs, and every target: from `.targets` where that agrees with the items, else by reading all."""
+    """A sample of the inputs, and every target: from `.targets` if that matches the items, else by reading all."""
     count = len(rows.dataset)
     if not count:
         raise Mistake(f"{rows.name} has no items.")

@@ -8,7 +8,7 @@ import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import filelock
@@ -94,14 +94,13 @@ def decode_all(paths: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
 
 def natural_shape(paths: Sequence[Path], size: int | None) -> tuple[int, int, int]:
     """Grey if every image is, and about as large as most are."""
-    problems, sides, grey = Problems(), [], True
+    sides, grey = [], True
     for index, path in enumerate(paths):
         if grey or index % (len(paths) // 200 + 1) == 0:
-            with problems.collect(), _opened(path) as image:
+            with suppress(Mistake), _opened(path) as image:  # decoding names every bad file
                 sides.append(min(image.size))
                 grey = grey and image.mode.partition(";")[0] in GREY_MODES
-    Problems(problems[:10]).report()
-    side = size or min(max(int(statistics.median(sides)), SMALLEST), LARGEST)
+    side = size or min(max(int(statistics.median(sides or [0])), SMALLEST), LARGEST)
     return 1 if grey else 3, side, side
 
 

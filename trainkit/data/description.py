@@ -26,6 +26,7 @@ class Description:
     # A table's raw row is its numbers, then a code for each category column.
     columns: list[dict[str, Any]] = field(default_factory=list)
     gaps: list[int] = field(default_factory=list)  # numbers that get an "is missing" input
+    quantiles: list[list[float]] = field(default_factory=list)  # of each number's distinct values, once scaled
     levels: list[int] = field(default_factory=list)  # one-hot width of each category column
     reading: dict[str, Any] = field(default_factory=dict)  # how to read more files of this kind
 
@@ -59,5 +60,5 @@ class Description:
             **dict.fromkeys(["in_features", "input_size", "input_dim", "in_dim"], math.prod(self.in_shape)),
             **dict.fromkeys(outputs, self.out_features),
             "in_channels": self.in_shape[0],
-            "numeric_features": len(self.center) if self.kind == "table" else 0,
+            "quantiles": self.quantiles,
         }

@@ -36,7 +36,7 @@ def read_idx(path: Path) -> np.ndarray:
 
 
 def idx_pairs(folder: Path) -> dict[str, dict[str, Path]]:
-    """The images and labels files in a folder, by the start of their names: {"t10k": {"images": ..., "labels": ...}}."""
+    """The idx files in a folder, by the start of their names: {"t10k": {"images": ..., "labels": ...}}."""
     pairs: dict[str, dict[str, Path]] = {}
     for path in sorted(folder.iterdir()):
         if path.is_file() and not path.name.startswith(".") and (match := NAME.fullmatch(path.name)):

@@ -82,7 +82,9 @@ def images(splitter: Splitter, path: str, test_path: str | None = None, size: in
     folders = {SPLIT_NAMES[folder.name.lower()]: folder for folder in inside if folder.name.lower() in SPLIT_NAMES}
     folders = (folders if "train" in folders else {"train": root}) | ({"test": Path(test_path)} if test_path else {})
     strays: list[Path] = []
-    found = {split: by_class(folders[split], strays) for split in ("train", "val", "test") if split in folders}
+    found: dict[str, Classes] = {
+        split: by_class(folders[split], strays) for split in ("train", "val", "test") if split in folders
+    }
     for split in ("train", "test") if test_path else ("train",):
         if len(found[split]) < (2 if split == "train" else 1):
             raise Mistake(
@@ -91,7 +93,7 @@ def images(splitter: Splitter, path: str, test_path: str | None = None, size: in
             )
 
     classes, notes = list(found["train"]), []
-    for split, name in ((split, name) for split in found for name in found[split]):
+    for split, name in [(part, name) for part in found for name in found[part]]:
         if match_class(name, classes) is None:
             if close := nearest(name, found["train"].keys() - found[split].keys(), 0.8):
                 raise Mistake(
@@ -107,7 +109,7 @@ def images(splitter: Splitter, path: str, test_path: str | None = None, size: in
 
     paths = [file for split in found.values() for files in split.values() for file in files]
     x, given, start = cached(paths, list(folders.values()), size), {}, 0
-    for split in (split for split in found if found[split]):
+    for split in filter(found.get, found):
         labels = [match_class(name, classes) for name in found[split]]
         y = np.repeat(np.array(labels, np.int64), [len(files) for files in found[split].values()])
         given[split], start = (x[start : start + len(y)], y), start + len(y)

@@ -96,7 +96,8 @@ def _pictures(description: Description, sources: list[Any], root: Path | None, l
         labels = {folder: images.match_class(folder, description.classes) for folder in folders}
         if unknown := [folder for folder, label in labels.items() if label is None]:
             raise Mistake(
-                f"images must be in folders named for the classes ({listing(description.classes)}), not {listing(unknown)}."
+                f"images must be in folders named for the classes ({listing(description.classes)}), "
+                f"not {listing(unknown)}."
             )
         y = np.array([labels[folder] for folder in folders], np.int64)
     return Inputs(decode.decode_all(paths, shape), y, names, "file")

@@ -1,5 +1,7 @@
 """Raw inputs to model inputs: fitted on the training split, and the same module in training, prediction and export."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -31,6 +33,11 @@ def moments(x: np.ndarray, rows: np.ndarray) -> tuple[list[float], list[float]]:
 def needs_double(center: list[float], scale: list[float]) -> bool:
     """Whether float32 would blur the differences between values, as it does for timestamps."""
     return any(abs(middle) > 1e4 * spread or not 1e-30 < spread < 1e30 for middle, spread in zip(center, scale))
+
+
+def soft_clip(z: Any) -> Any:
+    """For an array or a tensor."""
+    return z / (1 + (z / CLIP) ** 2) ** 0.5
 
 
 class Preprocess(nn.Module):
@@ -68,7 +75,7 @@ class Preprocess(nn.Module):
         if self.description.center:
             numbers = x[:, : len(self.description.center)]
             z = ((numbers - self.center) / self.scale).clamp(-1e6, 1e6)
-            parts.append(torch.where(numbers.isnan(), 0, z / (1 + (z / CLIP).square()).sqrt()))
+            parts.append(torch.where(numbers.isnan(), 0, soft_clip(z)))
         if self.description.gaps:
             parts.append(x.index_select(1, self.gaps).isnan())
         if self.description.levels:

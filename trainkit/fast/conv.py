@@ -95,7 +95,7 @@ class ConvChain(nn.Module):
 
     def __init__(self, convs: Sequence[nn.Conv2d], cpu: Cpu) -> None:
         super().__init__()
-        self.convs, self.cpu = list(convs), cpu
+        self.convs, self.processor = list(convs), cpu
         self.kernels: dict[tuple[Any, ...], Compiled | None] = {}
 
     def forward(self, x: Tensor) -> Tensor:
@@ -122,4 +122,4 @@ class ConvChain(nn.Module):
             if channels != image.channels or min(blocks[-1].y.height, blocks[-1].y.width) < 1:
                 return None
             image = blocks[-1].y
-        return compiled(Chain(tuple(blocks), x.requires_grad), self.cpu)
+        return compiled(Chain(tuple(blocks), x.requires_grad), self.processor)

@@ -91,7 +91,7 @@ class GraphedStep:
         return graph.loss.clone()
 
     def _capture_and_check(self, key: Any, batches: Sequence[Batch]) -> Tensor:
-        """Takes this one step twice from the same state, eagerly and from the new graph, and keeps the graph if they agree."""
+        """Takes this step twice from one state, eagerly and from a new graph, and keeps the graph if they agree."""
         assert self.graphs is not None
         restore = self._snapshot()
         expected = [self._eager(batches), *(tensor.detach().clone() for tensor in self._state())]

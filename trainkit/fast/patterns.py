@@ -55,7 +55,7 @@ def is_pure(model: nn.Module) -> bool:
 
 
 def rewrite(model: nn.Module, cpu: Cpu) -> fx.GraphModule | None:
-    """The model, in its present mode, with the kernels in place. It shares the model's layers, and leaves it as it is."""
+    """The model in its present mode, with the kernels in place. It shares the layers, and changes none."""
     if not any(map(suits, model.modules())) or not is_pure(model):
         return None
     root = copy.copy(model)  # tracing adds its constants to the root

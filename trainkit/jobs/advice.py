@@ -7,7 +7,7 @@ from trainkit.runs.folder import RunFolder
 
 
 def next_steps(path: Path, run: RunFolder) -> None:
-    """Each command works as printed, so `predict` is offered only where the run's own data can stand in for new data."""
+    """Each command works as printed, so `predict` is offered only where the run's own files can be its input."""
     data = run.config["data"]
     commands = [console.command("board", path), console.command("evaluate", path), console.command("export", path)]
     if data["_target_"].startswith(("trainkit.data.tables", "trainkit.data.images")):

@@ -40,8 +40,8 @@ def export(trained: Trained, path: str | Path | None, format: str | None) -> Pat
     if format not in WRITERS:
         raise Mistake(f"unknown format '{format}'. {suggest(format, WRITERS)}")
     if format == "onnx":
-        for module in ("onnx", "onnxscript", "onnxruntime"):
-            import_extra(module, "onnx")
+        for package in ("onnx", "onnxscript", "onnxruntime"):
+            import_extra(package, "onnx")
     original, description = trained.plain(), trained.description
     # onnxruntime has no float64 convolution.
     module = Standalone(trained.plain(), torch.float32 if format == "onnx" else original.dtype).eval()

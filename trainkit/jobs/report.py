@@ -23,7 +23,7 @@ def header(config: Config, setup: Setup) -> list[str]:
     outputs = f"{description.out_features:,} {'classes' if description.classes else 'value'}"
     outputs += "s" * (not description.classes and description.out_features > 1)
     parameters = sum(p.numel() for p in setup.model.parameters())
-    processes = setup.processes
+    processes = f" x {setup.processes}" * (setup.processes > 1)
     batch = f"{setup.batch_size:,}" + (f" x {setup.accumulate}" if setup.accumulate > 1 else "")
     rate = f" at {config['optim']['lr']:g}" if isinstance(config["optim"].get("lr"), int | float) else ""
     return [
@@ -33,7 +33,7 @@ def header(config: Config, setup: Setup) -> list[str]:
         *setup.notes,
         f"train   {label(config, 'loss')}, {label(config, 'optim')}{rate}, {label(config, 'schedule')}; "
         f"{setup.epochs:,} epoch{'s' * (setup.epochs > 1)}, batch {batch}; best by {setup.monitor}",
-        f"device  {devices.describe(setup.device)}{f' x {processes}' * (processes > 1)}, precision {config['precision']}",
+        f"device  {devices.describe(setup.device)}{processes}, precision {config['precision']}",
     ]
 
 

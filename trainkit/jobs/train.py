@@ -113,5 +113,6 @@ def memory_advice() -> Iterator[None]:
         ):
             raise
         raise RunFailed(
-            "out of memory. Lower batch_size, and raise accumulate to keep the same effective batch; or use a smaller model."
+            "out of memory. Lower batch_size, and raise accumulate to keep the same effective batch. "
+            "Or use a smaller model."
         ) from None

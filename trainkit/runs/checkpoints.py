@@ -30,7 +30,7 @@ def load(path: Path) -> dict[str, Any]:
     except Exception as error:  # zipfile and the unpickler raise many kinds
         reason = "it holds more than tensors and plain values" if "Weights only" in str(error) else str(error)
         remedy = {
-            "last.ckpt": "Delete it to train the run again from its start, or start a new one from its best with init=.",
+            "last.ckpt": "Delete it to train the run again from its start, or start from its best weights with init=.",
             "best.ckpt": "`trainkit resume` on the run writes it again from last.ckpt.",
         }.get(path.name, "")
         raise Mistake(f"the checkpoint {shown(path)} is damaged: {reason.splitlines()[0]}. {remedy}") from None

@@ -53,7 +53,8 @@ class Display:
                     )
                     settings = " ".join(f"{key}={console.cell(value)}" for key, value in trial.settings.items())
                     console.say(
-                        f"[{len(self.told)}/{self.plan.trials}] trial {trial.number:<3} {trial.status:<8} {score} {settings}"
+                        f"[{len(self.told)}/{self.plan.trials}] trial {trial.number:<3} "
+                        f"{trial.status:<8} {score} {settings}"
                     )
 
     def _draw(self) -> None:

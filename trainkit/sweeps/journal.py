@@ -60,7 +60,7 @@ class Journal:
             self.study = optuna.create_study(
                 storage=JournalStorage(JournalFileBackend(str(self.path), self.lock)),  # type: ignore[arg-type]
                 study_name="sweep",
-                direction=f"{ranking.mode(plan.monitor or '')}imize",
+                direction="maximize" if ranking.mode(plan.monitor or "") == "max" else "minimize",
                 pruner=optuna.pruners.SuccessiveHalvingPruner(1, KEEP_ONE_IN),
                 load_if_exists=True,
             )

@@ -34,7 +34,7 @@ def draw(folder: SweepFolder, plan: Plan, rows: list[Row]) -> None:
                 axes.xaxis.set_minor_formatter("" if values["high"] > 10 * values["low"] else "{x:g}")
         for status, style in (("pruned", {"marker": "x", "color": "grey"}), ("finished", {"alpha": 0.7})):
             if points := [(x, row[monitor]) for x, row in zip(xs, rows) if row["status"] == status]:
-                axes.scatter(*zip(*points), label=status, **style)  # type: ignore[arg-type]
+                axes.scatter(*zip(*points), label=status, **style)
         axes.scatter(xs[0], rows[0][monitor], s=160, marker="*", color="C1", label="winner")
         if not index:
             axes.legend()

@@ -88,7 +88,7 @@ class Board(Logger):
             values = parameter.detach().flatten()
             sample = values[:: max(1, len(values) // 20_000)].cpu().numpy().astype(np.float64)
             if len(sample) and np.isfinite(sample).all():
-                self.experiment.add_histogram(f"weights/{name}", sample, step, bins=32)  # type: ignore[arg-type]
+                self.experiment.add_histogram(f"weights/{name}", sample, step, bins=32)
 
     def log_model(self, model: nn.Module, x: Tensor) -> str | None:
         """Adds the model's graph, or returns why that cannot be done."""

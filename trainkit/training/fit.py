@@ -74,7 +74,7 @@ def fit(setup: Setup, state: State, reporter: Reporter, hooks: Hooks, folder: Pa
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     loop, progress = trainer.fit_loop, state.progress
     for counter in (loop.epoch_progress.current, loop.epoch_progress.total):
-        counter.ready = counter.started = counter.processed = counter.completed = progress.epoch
+        counter.load_state_dict(dict.fromkeys(counter.state_dict(), progress.epoch))
     loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = progress.step
     loop.epoch_loop._batches_that_stepped = progress.step
     try:

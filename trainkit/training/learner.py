@@ -1,4 +1,4 @@
-"""The one LightningModule. Lightning runs the loops and the user's callbacks; each of its batches is a chunk of steps."""
+"""The one LightningModule. Lightning runs the loops and the callbacks; each of its batches is a chunk of steps."""
 
 import math
 import time

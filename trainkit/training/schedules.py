@@ -11,7 +11,7 @@ def constant(optimizer: Optimizer) -> LambdaLR:
 
 
 def cosine(optimizer: Optimizer, total_steps: int, warmup: float = 0.0, final: float = 0.0) -> LambdaLR:
-    """Rises in a line over the first `warmup` of the steps, then falls along half a cosine to `final` times the rate."""
+    """Rises in a line over the first `warmup` of the steps, then falls along half a cosine to `final` of it."""
     rise = int(warmup * total_steps)
 
     def factor(step: int) -> float:

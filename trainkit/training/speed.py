@@ -14,7 +14,7 @@ from trainkit.training.state import State
 
 
 def choose(setup: Setup, cores: int) -> dict[str, Any]:
-    """Which speed-ups a run uses, and on how many threads. It depends on the config and on shapes, never on a timing."""
+    """Which speed-ups a run uses, and on how many threads."""
     cores = min(cores, torch.get_num_threads())
     choices: dict[str, Any] = {"threads": cores}
     if setup.fast and importlib.util.find_spec("trainkit.fast"):

@@ -10,7 +10,7 @@ from trainkit.data import summary
 from trainkit.data.assemble import with_splits
 from trainkit.data.dataset import Data
 from trainkit.data.description import FEW, MAX_CLASSES, REGRESSION, Description
-from trainkit.data.preprocess import needs_double
+from trainkit.data.preprocess import needs_double, soft_clip
 from trainkit.data.splits import Splitter
 from trainkit.data.tables import report
 from trainkit.data.tables.columns import EMPTY, ID, LABELS, Column, Reader, is_id, is_whole
@@ -21,6 +21,7 @@ from trainkit.errors import Mistake, Problems
 
 MOST_LEVELS = 200  # of one category column: rarer values count as unseen
 FIT_ROWS = 100_000  # quartiles are taken from at most this many training rows
+QUANTILES = 33
 FEWEST_DISTINCT_ROWS = 30
 
 
@@ -108,7 +109,7 @@ def as_list(names: str | Sequence[str] | None) -> list[str]:
 
 
 def read_target(reader: Reader, names: list[str], task: str | None) -> tuple[Column | None, list[str], np.ndarray]:
-    """For classes: their column, their names, and each row's index or -1. Else values (rows, targets), NaN if missing."""
+    """For classes: their column, their names, and each row's index or -1. Else (rows, targets), NaN if missing."""
     name, kind = names[0], reader.infer(names[0])
     if kind == EMPTY:
         raise Mistake(f"the target column '{name}' of {reader.sheet.name} is empty.")
@@ -121,7 +122,7 @@ def read_target(reader: Reader, names: list[str], task: str | None) -> tuple[Col
     if task is None and kind == "number":
         values = reader.numbers(name)
         if not is_whole(values) or len(np.unique(values[~np.isnan(values)])) > FEW:
-            return None, [], values[:, None]
+            return None, [], np.stack([values], 1)
     if task is None and kind in ("date", "time"):
         raise Mistake(f"the target '{name}' holds {kind}s. Turn it into a number, such as days from some start.")
     column, codes, spellings = reader.label_column(name)
@@ -242,9 +243,14 @@ def fit_numbers(description: Description, values: np.ndarray) -> bool:
     present = values[~gaps] if gaps.any() else values
     if not len(present) or (present.min() == present.max() and not gaps.any()):
         return False
-    low, middle, high = np.quantile(present[:: len(present) // FIT_ROWS + 1], [0.25, 0.5, 0.75])
+    sample = np.sort(present[:: len(present) // FIT_ROWS + 1])
+    low, middle, high = np.quantile(sample, [0.25, 0.5, 0.75])
+    scale = float(high - low or present.std() or 1)
     if gaps.any():
         description.gaps.append(len(description.center))
     description.center.append(float(middle))
-    description.scale.append(float(high - low or present.std() or 1))
+    description.scale.append(scale)
+    # Of the distinct values: in a column that is mostly 0, the thresholds belong among the rest.
+    quantiles = np.quantile(np.unique(sample), np.linspace(0, 1, QUANTILES))
+    description.quantiles.append(soft_clip(np.clip((quantiles - middle) / scale, -1e6, 1e6)).round(5).tolist())
     return True

@@ -1,0 +1,146 @@
+"""The loops that trainkit is measured against: `rivals.py NAME WORK_FILE`. speed.py writes the file and runs this.
+
+Each trains the same first weights on the same rows with Adam at 0.001. None validates, and only Lightning logs or saves.
+"""
+
+import copy
+import json
+import os
+import sys
+import time
+
+import torch
+import torch.nn.functional as F
+from nets import TunedLeNet
+from torch.utils.data import DataLoader, Dataset
+
+
+class Rows(Dataset):
+    """Images are scaled one by one, as a torchvision transform does."""
+
+    def __init__(self, work):
+        self.x, self.y, self.scaling = work["raw"], work["y"], work["scaling"]
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return scaled(self.x[row], self.scaling), self.y[row]
+
+
+def scaled(x, scaling):
+    return (x.float() - scaling[0]) / scaling[1] if scaling else x
+
+
+def loss_of(work):
+    return F.cross_entropy if work["y"].ndim == 1 else lambda out, y: F.mse_loss(out, y, reduction=work["reduction"])
+
+
+def loop(work, model, batches, **options):
+    optimizer, loss = torch.optim.Adam(model.to(work["device"]).parameters(), work["lr"], **options), loss_of(work)
+    start = time.perf_counter()
+    for _ in range(work["epochs"]):
+        for x, y in batches():
+            optimizer.zero_grad()
+            value = loss(model(x), y)
+            value.backward()
+            optimizer.step()
+    value.item()  # waits for a GPU
+    return time.perf_counter() - start, model
+
+
+def tutorial(work):
+    loader = DataLoader(Rows(work), work["batch"], shuffle=True)
+    return loop(work, work["model"], lambda: ((x.to(work["device"]), y.to(work["device"])) for x, y in loader))
+
+
+def in_memory(work, layout=torch.contiguous_format):
+    x, y = scaled(work["raw"], work["scaling"]).to(work["device"]), work["y"].to(work["device"])
+    if len(y) <= work["batch"]:
+        return lambda: [(x, y)]
+    return lambda: (
+        (x.index_select(0, rows).to(memory_format=layout), y[rows])
+        for rows in torch.randperm(len(y), device=x.device).split(work["batch"])
+    )
+
+
+def plain(work):
+    return loop(work, work["model"], in_memory(work))
+
+
+def tuned(work):
+    model, layout = work["model"], torch.channels_last if work["raw"].ndim == 4 else torch.contiguous_format
+    if type(model).__name__ == "LeNet":
+        model = TunedLeNet()
+        model.load_state_dict(work["model"].state_dict())
+    return loop(work, model.to(memory_format=layout), in_memory(work, layout), fused=True)
+
+
+def lightning(work):
+    import pytorch_lightning as pl
+
+    class Module(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.model, self.loss = work["model"], loss_of(work)
+
+        def training_step(self, batch, index):
+            loss = self.loss(self.model(batch[0]), batch[1])
+            self.log("train/loss", loss, prog_bar=True)
+            return loss
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), work["lr"])
+
+        def on_train_start(self):
+            self.start = time.perf_counter()
+
+        def on_train_end(self):
+            self.seconds = time.perf_counter() - self.start
+
+    module = Module()
+    trainer = pl.Trainer(max_epochs=work["epochs"], accelerator=work["device"], devices=1)
+    trainer.fit(module, DataLoader(Rows(work), work["batch"], shuffle=True))
+    return module.seconds, module.model
+
+
+def keras(work):
+    os.environ["KERAS_BACKEND"] = "jax"
+    import keras
+    from keras import layers
+
+    def arranged(x):
+        return (x.permute(0, 2, 3, 1) if x.ndim == 4 else x).cpu().numpy()
+
+    if work["raw"].ndim == 4:
+        stack = [
+            layer for width in (6, 16) for layer in (layers.Conv2D(width, 5, activation="relu"), layers.MaxPool2D())
+        ]
+        stack += [layers.Flatten(), layers.Dense(120, "relu"), layers.Dense(84, "relu"), layers.Dense(10)]
+        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+    else:
+        stack, loss = [layers.Dense(64, "tanh"), layers.Dense(64)], "mse"
+    model, x, y = keras.Sequential(stack), arranged(scaled(work["raw"], work["scaling"])), work["y"].numpy()
+    model.compile(keras.optimizers.Adam(work["lr"]), loss)
+    for rows in (work["batch"], len(y) % work["batch"] or work["batch"]):  # compiles, outside the timing
+        model.fit(x[:rows], y[:rows], batch_size=work["batch"], verbose=0)
+    start = time.perf_counter()
+    model.fit(x, y, batch_size=work["batch"], epochs=work["epochs"], verbose=0)
+    return time.perf_counter() - start, lambda x: torch.from_numpy(model.predict(arranged(x), verbose=0))
+
+
+@torch.no_grad()
+def score(work, model):
+    """Accuracy, or else the loss."""
+    if isinstance(model, torch.nn.Module):
+        model.cpu().eval()
+    output, y = torch.cat([model(x) for x in scaled(work["test_raw"], work["scaling"]).split(500)]), work["test_y"]
+    return float((output.argmax(1) == y).float().mean() if y.ndim == 1 else loss_of(work)(output, y))
+
+
+if __name__ == "__main__":
+    work = torch.load(sys.argv[2], weights_only=False)
+    for rate in map(float, sys.argv[3:]) if sys.argv[3:] else [work["lr"]]:  # several make a loop over trials
+        trial = work | {"lr": rate, "model": copy.deepcopy(work["model"])}
+        seconds, model = globals()[sys.argv[1]](trial)
+        print("\n" + json.dumps({"rate": len(work["y"]) * work["epochs"] / seconds, "score": score(work, model)}))

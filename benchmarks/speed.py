@@ -1,0 +1,128 @@
+"""Training speed: trainkit, with logging and checkpoints on, against the loops that people write."""
+
+import functools
+import importlib.util
+import json
+import os
+import shutil
+import statistics
+import sys
+
+import harness
+import numpy as np
+import samples
+import torch
+import torch.nn.functional as F
+from harness import HERE, TRAINKIT, run
+
+from trainkit.config.build import build
+from trainkit.config.compose import compose
+from trainkit.processes import usable_cores
+
+EVERY_RIVAL = ["tuned", "plain", "tutorial", "lightning"]
+SAME = ["optim.lr=0.001", "schedule=constant", "batch_size=64"]
+
+
+def sequential(*convs: tuple[int, int, int], head: tuple[int, ...] = ()) -> list[str]:
+    """Blocks of (channels, kernel, padding), then linear layers."""
+    layers = []
+    for channels, kernel, padding in convs:
+        layers += [
+            f"Conv2d,out_channels:{channels},kernel_size:{kernel},padding:{padding}",
+            "ReLU",
+            "MaxPool2d,kernel_size:2",
+        ]
+    layers += ["Flatten", *(layer for width in head for layer in (f"Linear,out_features:{width}", "ReLU")), "Linear"]
+    return ["model=sequential", "model.layers=[" + ",".join(f"{{_target_:torch.nn.{layer}}}" for layer in layers) + "]"]
+
+
+def workloads(fashion: list[str]) -> dict[str, tuple[list[str], list[str], dict[str, list[str]]]]:
+    """For each: trainkit's overrides, its rivals, and other ways to run trainkit on it."""
+    images, slow = [*fashion, *SAME], {"fast=false": ["fast=false"]}
+    own = {"own class": ["model=custom", "model._target_=nets.TutorialLeNet"]}
+    own["sequential"] = sequential((6, 5, 0), (16, 5, 0), head=(120, 84))
+    return {
+        "lenet": ([*images, "epochs=2"], [*EVERY_RIVAL, "keras"], own),
+        "narrow": ([*images, "epochs=1", *sequential((7, 3, 1), (13, 3, 1), head=(50,))], [], slow),
+        "deeper": ([*images, "epochs=1", *sequential((10, 3, 1), (20, 3, 1), (30, 3, 0))], [], slow),
+        "slnn": (
+            ["data=arrays", "data.path=vectors.npz", "model=slnn", *SAME, "epochs=10"],
+            [*EVERY_RIVAL, "keras"],
+            {},
+        ),
+        "table": (["data=table", "data.path=table.csv", "data.target=label", *SAME, "epochs=6"], EVERY_RIVAL, {}),
+        "curve": (["experiment=slnn_curve"], ["plain", "lightning"], {}),
+        "mlp": ([*images, "model=mlp", "epochs=2"], ["tuned", "plain"], {}),
+        "resnet": ([*images, "model=resnet", "epochs=1", "data.val_size=0.85"], ["tuned", "plain"], {}),
+    }
+
+
+def write_work(overrides: list[str], device: str = "cpu") -> None:
+    """trainkit's own first weights and rows, for the rivals."""
+    config = compose([*overrides, "device=cpu"])
+    setup = build(config)
+    description = setup.data.description
+    work = {"model": setup.model, "epochs": setup.epochs, "batch": setup.batch_size, "lr": config["optim"]["lr"]}
+    work |= {"reduction": config["loss"]["reduction"], "device": device, "scaling": None}
+    for prefix, split in (("", setup.data.splits["train"]), ("test_", list(setup.data.splits.values())[-1])):
+        raw = split.x[split.rows]
+        x, work[prefix + "y"] = setup.predictor.prepare(raw, split.targets)
+        work[prefix + "raw"] = F.pad(raw, [description.pad] * 4) if description.is_image else x
+    if description.is_image:
+        work["scaling"] = description.center[0], description.scale[0]
+    torch.save(work, "work.pt")
+
+
+def ours(overrides: list[str]) -> dict:
+    done = run(*TRAINKIT, *overrides)
+    metrics = done.metrics
+    score = metrics.get("test/accuracy", metrics.get("test/loss", metrics["train/loss"]))
+    return {"rate": metrics["train/samples_per_second"], "score": score, "done": done}
+
+
+def rival(name: str, threads: int) -> dict:
+    done = run(sys.executable, HERE / "rivals.py", name, "work.pt", OMP_NUM_THREADS=threads)
+    return json.loads(done.out.strip().splitlines()[-1]) | {"done": done}
+
+
+def compare(name: str, overrides: list[str], rivals: list[str], others: dict[str, list[str]], given) -> None:
+    write_work(overrides, "cuda" if given.device == "gpu" else "cpu")
+    overrides = [*overrides, f"device={given.device}"]
+    contenders = {"trainkit": functools.partial(ours, overrides)}
+    contenders |= {f"trainkit, {label}": functools.partial(ours, overrides + more) for label, more in others.items()}
+    counts = sorted({1, min(4, usable_cores()), usable_cores()}) if given.device == "cpu" else [1]
+    for opponent in (opponent for opponent in rivals if opponent != "keras" or importlib.util.find_spec("keras")):
+        # Every rival gets its best number of threads, found in a round of its own.
+        best = max(counts, key=lambda count: rival(opponent, count)["rate"]) if opponent != "keras" else counts[-1]
+        contenders[f"{opponent}, {best} thread{'s' * (best > 1)}"] = functools.partial(rival, opponent, best)
+    results, rows = harness.interleave(contenders, given.rounds), []
+    for label, found in results.items():
+        ratios = [mine["rate"] / theirs["rate"] for mine, theirs in zip(results["trainkit"], found)]
+        rows.append([
+            label,
+            harness.spread([result["rate"] for result in found], ",.0f"),
+            harness.spread(ratios) if label != "trainkit" else "",
+            f"{statistics.median(result['score'] for result in found):.3g}",
+            f"{max(result['done'].megabytes for result in found):.0f}",
+            f"{statistics.median(result['done'].seconds for result in found):.1f}",
+        ])  # fmt: skip
+    harness.table(name, ["", "samples/s", "trainkit is × faster", "accuracy or loss", "peak MB", "process s"], rows)
+
+
+def main() -> None:
+    parser = harness.parser(__doc__, list(workloads([])))
+    parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
+    given = parser.parse_args()
+    with harness.scratch():
+        if given.device == "gpu":
+            print(torch.cuda.get_device_name())
+        shutil.copy(HERE / "nets.py", os.curdir)
+        samples.write_table("table.csv", 40_000, numbers=10, categories=4)
+        x = np.random.default_rng(0).normal(size=(60_000, 64)).astype(np.float32)
+        np.savez("vectors.npz", x=x, y=np.sin(x[:, ::-1]))
+        for name in given.only:
+            compare(name, *workloads(harness.fashion(given.fashion))[name], given)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,179 @@
+"""Small data, small nets and real processes for the tests."""
+
+import gzip
+import json
+import struct
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import trainkit
+from trainkit.errors import Interrupted
+from trainkit.training.learner import Learner
+
+REPO = Path(__file__).parent.parent
+PROGRAM = [sys.executable, "-m", "trainkit"]
+TINY = ("model=slnn", "data.size=8", "epochs=2")
+# Dropout and batch norm: what makes a resume hard.
+NOISY = (
+    "model=sequential",
+    "data.size=8",
+    "model.layers=[{_target_:torch.nn.Flatten},{_target_:torch.nn.Linear,out_features:24},"
+    "{_target_:torch.nn.BatchNorm1d},{_target_:torch.nn.ReLU},{_target_:torch.nn.Dropout,p:0.2},"
+    "{_target_:torch.nn.Linear}]",
+)
+
+
+def train(*overrides, **options):
+    return trainkit.train("device=cpu", *overrides, quiet=True, **options)
+
+
+def refused(*overrides):
+    """The message with which `overrides` are refused, before any run folder is made."""
+    with pytest.raises(trainkit.Mistake) as caught:
+        train(*overrides)
+    assert not Path("outputs").exists()
+    return str(caught.value)
+
+
+def stop_at(step, function, *arguments):
+    """Calls train or resume, and asks it to stop when it reaches `step`, as a signal does."""
+    original = Learner._save_if_due
+
+    def stopping(self):
+        self.hooks.stop.signal = 2 if self.progress.step == step else 0
+        original(self)
+
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
+        patch.setattr(Learner, "_save_if_due", stopping)
+        function(*arguments)
+
+
+def write(path, text):
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text), encoding="utf-8")
+    return path
+
+
+def weights(run, name="last"):
+    return torch.load(Path(getattr(run, "path", run), "checkpoints", f"{name}.ckpt"), weights_only=True)["state_dict"]
+
+
+def metrics(run):
+    found = json.loads(Path(getattr(run, "path", run), "metrics.json").read_text())
+    found.pop("train/samples_per_second", None)
+    return found
+
+
+def assert_identical(one, other):
+    assert metrics(one) == metrics(other)
+    for name in ("last", "best"):
+        torch.testing.assert_close(weights(one, name), weights(other, name), rtol=0, atol=0)
+
+
+def scalars(run, tag):
+    events = EventAccumulator(str(getattr(run, "path", run)), size_guidance={"scalars": 0}).Reload()
+    return [(event.step, event.value) for event in events.Scalars(tag)]
+
+
+def start(*arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    return subprocess.Popen([*PROGRAM, *map(str, arguments)], **pipes | options)
+
+
+def wait_for(condition, process=None, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert process is None or process.poll() is None, process.communicate()
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
+
+
+def saved_step(run):
+    return metrics(run)["step"] if Path(run, "metrics.json").exists() else -1
+
+
+def assert_all_end(processes):
+    def is_alive(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    wait_for(lambda: not any(map(is_alive, processes)), seconds=10)
+
+
+def idx_bytes(array):
+    return struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape) + array.astype(np.uint8).tobytes()
+
+
+def bars(count, side=28, seed=0):
+    """Images whose class is which of their rows is bright."""
+    y = np.arange(count) % 10
+    x = np.random.default_rng(seed).integers(0, 60, (count, side, side), dtype=np.uint8)
+    x[np.arange(count), 2 + y * (side - 4) // 10] = 255
+    return x, y
+
+
+def write_mnist(folder, packed=True):
+    Path(folder).mkdir(exist_ok=True)
+    for stem, (x, y) in {"train": bars(200), "t10k": bars(50, seed=1)}.items():
+        for name, array in {f"{stem}-images-idx3-ubyte": x, f"{stem}-labels-idx1-ubyte": y}.items():
+            content = gzip.compress(idx_bytes(array)) if packed else idx_bytes(array)
+            Path(folder, name + ".gz" * packed).write_bytes(content)
+    return folder
+
+
+def write_cifar(folder):
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    for seed, name in enumerate([*(f"data_batch_{number}.bin" for number in range(1, 6)), "test_batch.bin"]):
+        x, y = bars(10, 32, seed)
+        planes = np.stack([x, x // 2, x // 4], 1).reshape(10, -1)
+        Path(folder, name).write_bytes(np.column_stack([y, planes]).astype(np.uint8).tobytes())
+    return folder
+
+
+COLOURS = {"blue": (20, 20, 220), "green": (20, 220, 20), "red": (220, 20, 20)}
+
+
+def write_photos(folder, classes=tuple(COLOURS), count=8, seed=0):
+    random = np.random.default_rng(seed)
+    for name in classes:
+        Path(folder, name).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            noise = random.integers(-20, 20, (*random.integers(16, 24, 2), 3))
+            pixels = (noise + COLOURS[name.lower()]).astype(np.uint8)
+            Image.fromarray(pixels).save(Path(folder, name, f"{index}.{'png' if index % 2 else 'JPG'}"), quality=95)
+    return folder
+
+
+def customers(count=300, seed=0):
+    """A table with each kind of column. `churn` and `spend` follow from the others."""
+    import pandas as pd
+
+    random = np.random.default_rng(seed)
+    age, plan = random.integers(18, 80, count), random.choice(["basic", "plus", "Größe"], count)
+    rate = random.normal(50, 20, count).round(2)
+    return pd.DataFrame(
+        {
+            "customer_id": [f"C{seed}{index:04d}" for index in range(count)],
+            "age": age,
+            "rate": rate,
+            "plan": plan,
+            "paper": random.choice(["yes", "no"], count),
+            "joined": (np.datetime64("2021-01-01") + random.integers(0, 700, count)).astype(str),
+            "spend": (5000 + 30 * rate + 800 * (plan == "plus") + random.normal(0, 50, count)).round(2),
+            "churn": np.where(age + 25 * (plan == "basic") > 60, "Yes", "No"),
+        }
+    )

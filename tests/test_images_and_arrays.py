@@ -1,0 +1,201 @@
+import gzip
+import io
+import os
+import struct
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import assert_identical, bars, idx_bytes, refused, stop_at, train, write, write_mnist, write_photos
+from PIL import Image
+
+import trainkit
+from trainkit.data import arrays, decode
+from trainkit.data.images import images
+from trainkit.data.splits import Splitter
+from trainkit.errors import Mistake
+
+PICTURE = np.kron(np.array([[0, 85], [170, 255]], np.uint8), np.ones((8, 8), np.uint8))
+
+
+def rotated(path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(PICTURE)).save(path, exif=exif)
+
+
+@pytest.mark.parametrize(
+    "save",
+    [
+        Image.fromarray(PICTURE.astype(np.uint16) * 257).save,
+        Image.fromarray(PICTURE).convert("P").save,
+        Image.fromarray(PICTURE).convert("RGBA").save,
+        Image.fromarray(np.stack([np.zeros_like(PICTURE), 255 - PICTURE], 2)).save,  # black ink, by its alpha alone
+        rotated,
+    ],
+)
+def test_every_mode_gives_the_same_pixels(save):
+    save("a.png")
+    for channels in (1, 3):
+        np.testing.assert_array_equal(decode.decode_all([Path("a.png")], (channels, 16, 16))[0], [PICTURE] * channels)
+
+
+def test_classes_match_by_name_across_splits_and_strays_are_skipped():
+    write_photos("p/Train")
+    write_photos("p/valid", ["RED", "green"], 2)
+    for stray in ("p/Train/red/.DS_Store", "p/Train/red/._0.JPG", "p/Train/red/notes.txt", "p/Train/.cache/x.png"):
+        write(stray, "not an image")
+    data = images(Splitter(), "p")
+    assert data.description.classes == ["blue", "green", "red"]
+    assert {name: len(split) for name, split in data.splits.items()} == {"train": 24, "val": 4}
+    assert data.splits["val"].y.tolist() == [2, 2, 1, 1]
+    assert data.splits["val"].x.float().mean((2, 3)).argmax(1).tolist() == [0, 0, 1, 1]
+    assert "skipped 1 other files: notes.txt" in data.report
+    Path("p/valid/green").rename("p/valid/greens")
+    with pytest.raises(Mistake, match="Should it be named 'green'"):
+        images(Splitter(), "p")
+
+
+def test_unreadable_and_oversized_images_are_named(monkeypatch):
+    write_photos("p")
+    write("p/red/broken.png", "text")
+    Path("p/blue/1.png").write_bytes(Path("p/blue/1.png").read_bytes()[:200])
+    message = refused("data=images", "data.path=p")
+    assert "p/red/broken.png" in message and "p/blue/1.png" in message
+    monkeypatch.setattr(decode, "MAX_PIXELS", 100)
+    assert "more pixels than" in refused("data=images", "data.path=p")
+    assert "It needs one for each class" in refused("data=images", "data.path=p/red")
+
+
+def test_images_are_decoded_once_and_the_cache_notices_changes(monkeypatch):
+    monkeypatch.setenv("TRAINKIT_CACHE", "cache")
+    decoded, original = [], decode.pixels
+    monkeypatch.setattr(decode, "pixels", lambda *arguments: decoded.append(1) or original(*arguments))
+    first = images(Splitter(), write_photos("p"))
+    assert (images(Splitter(), "p").fingerprint, len(decoded)) == (first.fingerprint, 24)
+    before = os.stat("p/red/1.png")
+    Image.new("RGB", (20, 20)).save("p/red/1.png")
+    os.utime("p/red/1.png", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert images(Splitter(), "p").fingerprint != first.fingerprint
+    assert len(list(Path("cache").rglob("*.npy"))) == 1
+
+
+def test_data_on_disk_trains_as_data_in_memory_does(monkeypatch):
+    x, y = bars(100, 16)
+    np.save("x.npy", np.stack([x] * 3, 3))
+    np.save("y.npy", y)
+    kinds = [("data=images", f"data.path={write_photos('p')}"), ("data=arrays", "data.path=x.npy", "data.target=y.npy")]
+    in_memory = [train(*kind, "epochs=1", "data.augment=true") for kind in kinds]
+    for module in (decode, arrays):
+        monkeypatch.setattr(module, "IN_MEMORY_BYTES", 0)
+    assert isinstance(images(Splitter(), "p").splits["train"].x, np.memmap)
+    assert isinstance(arrays.arrays(Splitter(), "x.npy", "y.npy").splits["train"].x, np.memmap)
+    for kind, expected in zip(kinds, in_memory):
+        assert_identical(train(*kind, "epochs=1", "data.augment=true"), expected)
+        assert expected.config["model"]["_target_"].endswith("ResNet")
+
+
+def test_every_array_layout_gives_the_same_data():
+    (x, y), (test_x, test_y) = bars(200), bars(50, seed=1)
+    np.savez("keras.npz", x_train=x, y_train=y[:, None], x_test=test_x, y_test=test_y[:, None])
+    np.savez_compressed("hot.npz", X=x[..., None], Y=np.eye(10)[y])
+    np.savez("test.npz", test_x[:, None], test_y.astype(np.float32))
+    Path("npy").mkdir()
+    for name, array in {"train_x": x, "train_y": y, "x_test": test_x, "y_test": test_y}.items():
+        np.save(f"npy/{name}.npy", array)
+    sets = [arrays.arrays(Splitter(), path) for path in ("keras.npz", "npy", write_mnist("idx"))]
+    sets += [
+        arrays.arrays(Splitter(), path, test_path="test.npz") for path in ("hot.npz", "idx/train-images-idx3-ubyte.gz")
+    ]
+    assert len({data.fingerprint for data in sets}) == 1
+    assert (sets[0].description.in_shape, sets[0].description.out_features) == ((1, 28, 28), 10)
+
+
+def test_vectors_with_several_targets_are_regression():
+    x = np.random.default_rng(0).normal(size=(400, 5))
+    np.savez("a.npz", x=x, y=x[:, :2] * 100 + 7)
+    run = train("data=arrays", "data.path=a.npz", "epochs=15")
+    assert run.metrics["test/r2"] > 0.95
+    np.testing.assert_allclose(run.predict(x[:3]), x[:3, :2] * 100 + 7, atol=30)
+
+
+def huge_header():
+    file = io.BytesIO()
+    np.lib.format.write_array_header_1_0(file, {"descr": "<f8", "fortran_order": False, "shape": (10**12, 9)})
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "words"),
+    [
+        ("a.npz", lambda p: np.savez(p, x=np.array([{}, {}]), y=[0, 1]), "pickles are not loaded"),
+        ("a.npz", lambda p: np.savez(p, x=np.ones((5, 2)), y=[0, 1]), "has 5 inputs, but its targets"),
+        ("a.npz", lambda p: np.savez(p, x=[[1.0], [np.nan]], y=[0, 1]), "NaN or infinity in row 1"),
+        ("a.npz", lambda p: np.savez(p, foo=[1], bar=[2]), "only foo, bar"),
+        ("a.npy", lambda p: np.save(p, np.ones((5, 2))), "data.target=y.npy"),
+        ("a.npy", lambda p: Path(p).write_bytes(huge_header()), "cannot read"),
+        ("a-images-idx3-ubyte", lambda p: Path(p).write_bytes(idx_bytes(bars(9)[0])[:-5]), "cut short"),
+        (
+            "a-images-idx3-ubyte.gz",
+            lambda p: Path(p).write_bytes(gzip.compress(struct.pack(">4I", 0x803, *[9999] * 3))),
+            "the limit",
+        ),
+    ],
+)
+def test_bad_arrays_are_named(name, make, words):
+    make(name)
+    assert words in refused("data=arrays", f"data.path={name}")
+
+
+DATASETS = """
+    import random, numpy, torch
+    from torch.utils.data import Dataset, IterableDataset
+
+    class Noisy(Dataset):
+        def __init__(self, size):
+            self.centres = torch.randn(3, 6) * 3
+            self.size = size
+        def __len__(self):
+            return self.size
+        def __getitem__(self, row):
+            return self.centres[row % 3] + torch.randn(6) + random.random() + numpy.random.rand(), "abc"[row % 3]
+
+    class Stream(IterableDataset):
+        def __iter__(self):
+            return ((x, 3 * x.sum()) for x in torch.randn(200, 4))
+
+    def both():
+        return {"train": Stream(), "val": Stream()}
+
+    def ragged():
+        return [(torch.zeros(n + 1), n % 2) for n in range(9)]
+"""
+
+
+def test_a_users_dataset_resumes_exactly_whatever_the_workers():
+    write("mine.py", DATASETS)
+    arguments = (
+        "data=custom",
+        "data._target_=mine.Noisy",
+        "data.size=400",
+        "epochs=2",
+        "batch_size=16",
+        "save_every=0",
+    )
+    whole = train(*arguments, "data.workers=0")
+    assert whole.classes == ["a", "b", "c"] and whole.metrics["test/accuracy"] > 0.9
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("trainkit.training.setup.MOST_STEPS_IN_CHUNK", 2)  # enough chunks to be worth workers
+        stop_at(21, train, *arguments, "data.workers=2", "out=run")
+    assert_identical(trainkit.resume("run", quiet=True), whole)
+    assert whole.evaluate()["test/loss"] == whole.metrics["test/loss"]
+
+
+def test_iterable_datasets_and_own_splits():
+    write("mine.py", DATASETS)
+    assert "different shapes" in refused("data=custom", "data._target_=mine.ragged")
+    assert "needs 'size'" in refused("data=custom", "data._target_=mine.Noisy")
+    run = train("data=custom", "data._target_=mine.both", "batch_size=16")
+    assert run.metrics["val/r2"] > 0.95 and "test/r2" not in run.metrics
+    assert run.predict(torch.ones(4) / 2) == pytest.approx([6], abs=1)

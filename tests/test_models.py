@@ -1,0 +1,123 @@
+import doctest
+import importlib
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import refused, train, write
+from hypothesis import given
+from hypothesis import strategies as st
+
+import trainkit
+from trainkit.models import MLP, SLNN, LeNet, ResNet
+
+NET = """
+    from torch import nn
+    from parts import WIDTH
+
+    class Net(nn.Module):
+        def __init__(self, in_features, num_classes, depth=1):
+            super().__init__()
+            self.layers = nn.Sequential(nn.Flatten(), nn.Linear(in_features, WIDTH * depth), nn.Linear(WIDTH * depth, num_classes))
+
+        def forward(self, x):
+            return self.layers(x)
+
+    class Fixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = nn.Linear(784, 10)
+
+        def forward(self, x):
+            return self.layer(x.flatten(1))
+
+    class Buggy(Fixed):
+        def forward(self, x):
+            return 1 / 0
+"""  # noqa: E501
+CUSTOM = ("model=custom", "data.size=8", "epochs=1")
+
+
+def test_lenet_is_exactly_the_classic_net():
+    model, x = LeNet((1, 32, 32), 10), torch.randn(2, 1, 32, 32)
+    shapes = {name: tuple(layer.weight.shape) for name, layer in model.named_children()}
+    assert shapes == {
+        "conv1": (6, 1, 5, 5),
+        "conv2": (16, 6, 5, 5),
+        "fc1": (120, 400),
+        "fc2": (84, 120),
+        "fc3": (10, 84),
+    }
+    features = F.max_pool2d(model.conv2(F.max_pool2d(model.conv1(x).relu(), 2)).relu(), 2).flatten(1)
+    assert torch.equal(model(x), model.fc3(model.fc2(model.fc1(features).relu()).relu()))
+
+
+def test_slnn_is_square_and_its_width_is_capped():
+    model, x = SLNN(100), torch.randn(1, 100)
+    assert model.dense1.weight.shape == model.dense2.weight.shape == (100, 100)
+    assert torch.equal(model(x), model.dense2(model.dense1(x).tanh()))
+    assert SLNN((3, 64, 64), 5).dense2.weight.shape == (5, 512)
+
+
+@given(
+    st.sampled_from([LeNet, SLNN, MLP, ResNet]),
+    st.integers(1, 4),
+    st.integers(4, 70),
+    st.integers(4, 40),
+    st.integers(1, 9),
+)
+def test_every_model_is_sized_from_the_data(kind, channels, height, width, outputs):
+    assert kind((channels, height, width), outputs)(torch.zeros(2, channels, height, width)).shape == (2, outputs)
+
+
+@pytest.mark.parametrize("name", ["lenet", "sequential"])
+def test_the_docstrings_examples_run(name):
+    result = doctest.testmod(importlib.import_module(f"trainkit.models.{name}"))
+    assert result.attempted and not result.failed
+
+
+def test_sequential_infers_every_input_size():
+    write(
+        "experiments/net.yaml",
+        """
+        defaults: [{override /model: sequential}]
+        model:
+          layers:
+            - {_target_: torch.nn.Conv2d, out_channels: 4, kernel_size: 3}
+            - {_target_: torch.nn.BatchNorm2d}
+            - {_target_: torch.nn.MaxPool2d, kernel_size: 2}
+            - {_target_: torch.nn.Flatten}
+            - {_target_: torch.nn.LayerNorm}
+            - {_target_: torch.nn.Linear}
+        """,
+    )
+    run = train("experiment=net", "data.size=8", "epochs=4")
+    assert run.model[-1].weight.shape == (10, 36)
+    assert run.model[1].num_batches_tracked == 23 * run.metrics["best_epoch"]  # nothing but training has counted
+    assert run.metrics["test/accuracy"] > 0.7
+
+
+def test_a_run_keeps_its_own_copy_of_the_users_code():
+    write("net.py", NET)
+    write("parts.py", "WIDTH = 5")
+    first = train(*CUSTOM, "model._target_=net.Net", "model.depth=2")
+    assert sorted(path.name for path in (first.path / "code").iterdir()) == ["net.py", "parts.py"]
+    write("parts.py", "WIDTH = 7")
+    second = train(*CUSTOM, "model._target_=net.Net")
+    Path("net.py").unlink()
+    assert [trainkit.load(run.path).model.layers[1].weight.shape for run in (first, second)] == [(10, 64), (7, 64)]
+    assert trainkit.resume(first.path, "epochs=2", quiet=True).metrics["epoch"] == 2
+
+
+def test_mistakes_around_a_custom_model_are_short_and_bugs_in_it_keep_their_traceback():
+    write("net.py", NET)
+    write("parts.py", "WIDTH = 5")
+    assert "Did you mean 'depth'?" in refused(*CUSTOM, "model._target_=net.Net", "model.dept=2")
+    assert "Did you mean 'Net'?" in refused(*CUSTOM, "model._target_=net.Nett")
+    assert "does not fit inputs of shape (3, 1, 8, 8) (" in refused(*CUSTOM, "model._target_=net.Fixed")
+    with pytest.raises(ZeroDivisionError):
+        train(*CUSTOM, "model._target_=net.Buggy")
+    write("parts.py", "import not_installed")
+    with pytest.raises(ModuleNotFoundError, match="not_installed"):
+        train(*CUSTOM, "model._target_=net.Net")

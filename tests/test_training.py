@@ -1,0 +1,283 @@
+import copy
+import json
+import logging
+import os
+import random
+import signal
+import subprocess
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import NOISY, PROGRAM, TINY, assert_identical, refused, scalars, train, weights, write
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn import metrics as sk
+
+from trainkit.config.build import build
+from trainkit.config.compose import compose
+from trainkit.data.description import Description
+from trainkit.training import metrics, schedules, setup
+from trainkit.training.objective import Objective
+from trainkit.training.predictor import Predictor
+
+OPTIMIZERS = {
+    "adam": lambda p: torch.optim.Adam(p, 0.005),
+    "adamw": lambda p: torch.optim.AdamW(p, 0.005, weight_decay=0.01),
+    "sgd": lambda p: torch.optim.SGD(p, 0.03, momentum=0.9),
+    "rmsprop": lambda p: torch.optim.RMSprop(p, 0.001),
+    "lbfgs": lambda p: torch.optim.LBFGS(p, history_size=10, line_search_fn="strong_wolfe"),
+}
+LOSSES = {
+    "cross_entropy": F.cross_entropy,
+    "nll": lambda out, y: F.nll_loss(out.log_softmax(1), y),
+    "mse": lambda out, y: F.mse_loss(out, F.one_hot(y, 10).float()),
+    "l1": lambda out, y: F.l1_loss(out, F.one_hot(y, 10).float()),
+    "huber": lambda out, y: F.huber_loss(out, F.one_hot(y, 10).float()),
+    "bce": lambda out, y: F.binary_cross_entropy_with_logits(out, F.one_hot(y, 10).float()),
+}
+
+
+def plain_loop(overrides, make_optimizer, loss=F.cross_entropy, clip=lambda parameters: None):
+    """The loop that one would write by hand, on trainkit's first weights and its batches."""
+    parts = build(compose(["device=cpu", *overrides]))
+    model, losses = copy.deepcopy(parts.model), []
+    optimizer = make_optimizer(model.parameters())
+    for epoch in range(parts.epochs):
+        for x, y in parts.batches().epoch(epoch):
+
+            def closure(x=x, y=y):
+                optimizer.zero_grad()
+                value = loss(model(x), y)
+                value.backward()
+                clip(model.parameters())
+                return value
+
+            losses.append(optimizer.step(closure).item())
+    return model.state_dict(), losses
+
+
+PLAIN = (*TINY, "batch_size=500", "schedule=constant", "fast=false")
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_every_optimizer_gives_a_plain_loops_weights(name):
+    expected, losses = plain_loop([*PLAIN, f"optim={name}"], OPTIMIZERS[name])
+    run = train(*PLAIN, f"optim={name}")
+    torch.testing.assert_close(weights(run), expected, rtol=0, atol=0)
+    assert [value for _, value in scalars(run, "train/loss")] == pytest.approx(losses)
+    assert run.metrics["train/loss"] == pytest.approx(np.average(losses[3:], weights=[500, 500, 437]))
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_every_loss_gives_a_plain_loops_weights(name):
+    expected, _ = plain_loop(PLAIN, OPTIMIZERS["adam"], LOSSES[name])
+    torch.testing.assert_close(weights(train(*PLAIN, f"loss={name}")), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("key", "clip"), [("clip_norm", torch.nn.utils.clip_grad_norm_), ("clip_value", torch.nn.utils.clip_grad_value_)]
+)
+def test_clipping_is_a_plain_loops(key, clip):
+    expected, _ = plain_loop(PLAIN, OPTIMIZERS["sgd"], clip=lambda parameters: clip(parameters, 0.01))
+    torch.testing.assert_close(weights(train(*PLAIN, "optim=sgd", f"{key}=0.01")), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_accumulating_equals_a_larger_batch(reduction):
+    common = (*TINY, "precision=64", f"loss.reduction={reduction}")
+    large, small = train(*common, "batch_size=200"), train(*common, "batch_size=25", "accumulate=8")
+    torch.testing.assert_close(weights(small), weights(large))
+    assert (small.metrics["step"], small.metrics["train/loss"]) == pytest.approx((16, large.metrics["train/loss"]))
+
+
+def test_the_same_seed_gives_the_same_weights():
+    first = train(*NOISY, "epochs=1", "seed=0")
+    torch.rand(3)
+    assert_identical(first, train(*NOISY, "epochs=1", "seed=0"))
+    assert not torch.equal(weights(first)["1.weight"], weights(train(*NOISY, "epochs=1", "seed=1"))["1.weight"])
+
+
+def test_how_many_steps_share_a_call_changes_nothing(monkeypatch):
+    common = (*NOISY, "epochs=2", "data.augment=true")
+    chunked = train(*common)
+    assert_identical(chunked, train(*common, "callbacks=[{_target_:pytorch_lightning.Callback}]"))
+    monkeypatch.setattr(setup, "MOST_STEPS_IN_CHUNK", 5)
+    assert_identical(chunked, train(*common))
+
+
+def test_a_last_batch_of_one_row_does_not_break_batch_norm():
+    assert train(*NOISY, "epochs=1", "batch_size=718").metrics["step"] == 2
+    assert train(*TINY, "epochs=1", "batch_size=718").metrics["step"] == 3
+
+
+def test_batch_norm_on_single_rows_is_refused():
+    assert "Raise batch_size" in refused(*NOISY, "batch_size=1")
+
+
+@pytest.mark.parametrize(
+    ("precision", "dtype"), [("64", torch.float64), ("bf16", torch.float32), ("16", torch.float32)]
+)
+def test_every_precision_learns(precision, dtype):
+    run = train(*TINY, f"precision={precision}", "clip_norm=1")
+    assert run.model.dense1.weight.dtype == dtype
+    assert run.metrics["test/accuracy"] > 0.8
+    assert run.metrics["test/loss"] != train(*TINY, "clip_norm=1").metrics["test/loss"]
+
+
+def test_onecycle_has_torchs_rates():
+    ours, theirs = (torch.optim.SGD([torch.zeros(1)], 0.1) for _ in range(2))
+    pair = schedules.onecycle(ours, 50), torch.optim.lr_scheduler.OneCycleLR(theirs, 0.1, 50)
+    for _ in range(50):
+        assert ours.param_groups[0]["lr"] == pytest.approx(theirs.param_groups[0]["lr"])
+        for optimizer, schedule in zip((ours, theirs), pair):
+            optimizer.step()
+            schedule.step()
+
+
+@pytest.mark.parametrize(
+    ("overrides", "rates"),
+    [
+        ("schedule=constant", [1, 1, 1, 1]),
+        ("schedule=cosine", [1, 0.853553, 0.5, 0.146447]),
+        ("schedule=cosine schedule.warmup=0.5", [0.5, 1, 1, 0.5]),
+        ("schedule=step schedule.step_size=2", [1, 1, 0.1, 0.1]),
+        ("schedule=plateau schedule.patience=0 +schedule.eps=0", [1, 1, 0.5, 0.25]),
+        (
+            "schedule=custom schedule._target_=torch.optim.lr_scheduler.ExponentialLR schedule.gamma=0.5",
+            [1, 0.5, 0.25, 0.125],
+        ),
+    ],
+)
+def test_schedules_set_the_rates(overrides, rates):
+    run = train(*TINY, "epochs=4", "batch_size=full", "optim.lr=1e-9", *overrides.split())
+    assert [value * 1e9 for _, value in scalars(run, "train/lr")] == pytest.approx(rates, rel=1e-5)
+
+
+def test_the_best_epoch_is_kept_and_tested_once_and_patience_stops_the_run(monkeypatch):
+    scored, original = [], Predictor.score
+    monkeypatch.setattr(
+        Predictor, "score", lambda self, split, name: scored.append(name) or original(self, split, name)
+    )
+    run = train(*TINY, "epochs=60", "patience=3", "optim.lr=0.1", "schedule=constant", "monitor=val/loss")
+    losses = [value for _, value in scalars(run, "val/loss")]
+    assert run.metrics["epoch"] == len(losses) == run.metrics["best_epoch"] + 3 < 60
+    assert (np.argmin(losses) + 1, min(losses)) == pytest.approx((run.metrics["best_epoch"], run.metrics["val/loss"]))
+    assert scored == ["test"]
+    assert run.evaluate()["test/loss"] == run.metrics["test/loss"]
+    assert not torch.equal(weights(run, "best")["dense1.bias"], weights(run)["dense1.bias"])
+
+
+@given(st.integers(2, 8), st.integers(0, 1000))
+def test_metrics_agree_with_scikit_learn(classes, seed):
+    random = torch.Generator().manual_seed(seed)
+    output, y = torch.randn(40, classes, generator=random), torch.randint(classes, (40,), generator=random)
+    description = Description("arrays", [1], "float32", list(map(str, range(classes))))
+    found = metrics.score(Objective(torch.nn.CrossEntropyLoss(), "", description, torch.float32), output, y, "s")
+    p = output.double().softmax(1).numpy()
+    expected = {"s/loss": sk.log_loss(y, p, labels=range(classes)), "s/accuracy": sk.accuracy_score(y, p.argmax(1))}
+    expected["s/f1"] = sk.f1_score(y, p.argmax(1), average="macro")
+    expected |= {"s/auroc": sk.roc_auc_score(y, p[:, 1])} if classes == 2 else {}
+    expected |= {"s/top5": sk.top_k_accuracy_score(y, p, k=5, labels=range(classes))} if classes > 5 else {}
+    assert found == pytest.approx(expected, rel=1e-5)
+
+    description = Description("arrays", [1], "float32", targets=["a", "b"], target_center=[9, 0], target_scale=[2, 5])
+    y = torch.randn(40, 2, generator=random).double() * 3 + 5
+    found = metrics.score(Objective(torch.nn.MSELoss(), "", description, torch.float32), output[:, :2], y, "s")
+    predicted = output[:, :2].numpy() * [2, 5] + [9, 0]
+    expected = [
+        sk.mean_squared_error(y, predicted) ** 0.5,
+        sk.mean_absolute_error(y, predicted),
+        sk.r2_score(y, predicted),
+    ]
+    assert [found["s/rmse"], found["s/mae"], found["s/r2"]] == pytest.approx(expected, rel=1e-5)
+
+
+def test_callbacks_see_every_step_and_can_log_and_stop():
+    write(
+        "spy.py",
+        """
+        import json, pytorch_lightning as pl
+
+        class Spy(pl.Callback):
+            seen = []
+            def on_before_optimizer_step(self, trainer, module, optimizer):
+                assert module.model.dense1.weight.grad is not None
+            def on_train_batch_end(self, trainer, module, outputs, batch, index):
+                x, y = batch
+                self.seen.append([trainer.current_epoch, index, trainer.global_step, len(y)])
+            def on_validation_end(self, trainer, module):
+                json.dump(self.seen, open("seen.json", "w"))
+            def on_train_epoch_end(self, trainer, module):
+                module.log("mine", trainer.callback_metrics["val/accuracy"])
+        """,
+    )
+    stopper = "{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val/loss,patience:1,min_delta:100}"
+    run = train(*TINY, "epochs=9", "batch_size=1000", f"callbacks=[{{_target_:spy.Spy}},{stopper}]")
+    assert json.loads(Path("seen.json").read_text()) == [
+        [0, 0, 1, 1000],
+        [0, 1, 2, 437],
+        [1, 0, 3, 1000],
+        [1, 1, 4, 437],
+    ]
+    assert [v for _, v in scalars(run, "mine")] == [v for _, v in scalars(run, "val/accuracy")]
+    assert run.metrics["epoch"] == 2
+
+
+@pytest.mark.parametrize(
+    ("option", "steps", "validations"),
+    [("max_steps=30", 30, 2), ("limit_train_batches=5", 10, 2), ("val_check_interval=10", 46, 5),
+     ("check_val_every_n_epoch=5", 46, 1), ("num_sanity_val_steps=2", 46, 2), ("fast_dev_run=true", 1, 1)],
+)  # fmt: skip
+def test_trainer_options_count_steps(option, steps, validations):
+    run = train(*TINY, f"trainer.{option}")
+    assert (run.metrics["step"], len(scalars(run, "val/loss"))) == (steps, validations)
+
+
+def test_python_calls_leave_the_process_as_they_found_it():
+    def state():
+        return (
+            os.getcwd(), dict(os.environ), torch.get_num_threads(), torch.get_rng_state().tolist(), random.getstate(),
+            np.random.get_state()[1].tolist(), torch.are_deterministic_algorithms_enabled(), list(warnings.filters),
+            torch.backends.cudnn.deterministic, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM),
+            logging.getLogger("pytorch_lightning").level, list(logging.getLogger().handlers),
+        )  # fmt: skip
+
+    before = state()
+    train(*TINY, "threads=2", "precision=64", "trainer.deterministic=true").predict(np.zeros((1, 8, 8), np.uint8))
+    assert state() == before
+
+
+def test_slnn_curve_fits_the_sine():
+    run = train("experiment=slnn_curve")
+    x = torch.linspace(0, 1, 100, dtype=torch.float64)[None]
+    loss = (run.model(x) - (2 * torch.pi * x).sin()).square().sum().item()
+    assert loss == pytest.approx(run.metrics["train/loss"], rel=1e-3, abs=1e-25) and loss < 1e-5
+    assert [step for step, _ in scalars(run, "train/loss")] == list(range(100, 10_001, 100))
+    assert (run.path / "fit.png").exists()
+
+
+def test_lenet_sgd_is_plain_sgd_on_squared_error():
+    overrides = ("experiment=lenet_sgd", "epochs=1", "fast=false", "data.size=16")
+    expected, _ = plain_loop(overrides, lambda p: torch.optim.SGD(p, 0.01), LOSSES["mse"])
+    torch.testing.assert_close(weights(train(*overrides)), expected, rtol=0, atol=0)
+
+
+def test_the_main_job():
+    done = subprocess.run([*PROGRAM, "model=lenet", "optim=adam"], capture_output=True, text=True, check=True)
+    printed = done.stdout + done.stderr
+    assert len(printed.splitlines()) < 40
+    assert not any(noise in printed for noise in ("Tip", "arning", "\x1b", "\r", "GPU available"))
+    run = Path(done.stdout.split("run: ")[1].strip())
+    found = json.loads((run / "metrics.json").read_text())
+    assert found["status"] == "finished" and found["test/accuracy"] >= 0.96
+    expected = {"config.yaml", "run.json", "metrics.json", "curves.png", "train.log", "best.ckpt", "last.ckpt"}
+    assert expected <= {path.name for path in run.rglob("*")}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine with no GPU")
+def test_asking_for_a_gpu_that_is_not_there():
+    assert "device=gpu cannot be used" in refused("device=gpu")
