@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from helpers import NOISY, REPO, TINY, assert_identical, scalars, train, weights, write
 from torch import nn
 
-from trainkit.fast import choices, conv
+from trainkit.fast import choices, compiled
 from trainkit.fast.codegen import this_cpu
-from trainkit.fast.conv import ConvChain
+from trainkit.fast.compiled import Fused
 from trainkit.fast.graphs import GraphedStep
 from trainkit.fast.patterns import rewrite
-from trainkit.models import LeNet
+from trainkit.models import MLP, SLNN, LeNet
 from trainkit.training import speed
 
 needs_kernels = pytest.mark.skipif(this_cpu() is None, reason="this CPU has no vector multiply-add")
@@ -66,7 +66,10 @@ def reused(net, x):
         (Net(lambda n, x: n.pool(n.b(F.dropout(block(n, x), 0.5, n.training)).relu())), [1, 1]),
         (Net(lambda n, x: block(n, x) + n.seen.add_(1)), [1]),
         (nn.Sequential(nn.Conv2d(2, 5, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)), [1]),
-        (LeNet((2, 17, 19), 3), [2]),
+        (LeNet((2, 17, 19), 3), [2, 3]),
+        (MLP((2, 17, 19), 3), [3]),
+        (SLNN((2, 17, 19), 3, hidden=100), [1, 1]),
+        (MLP((2, 17, 19), 3, hidden=2), []),
         (Net(block, stride=2), []),
         (Net(block, groups=2), []),
         (Net(block, padding=1, padding_mode="reflect"), []),
@@ -84,9 +87,9 @@ def reused(net, x):
 )
 def test_blocks_are_found_by_pattern_and_all_else_is_left_alone(model, chains):
     original, x = copy.deepcopy(model), torch.randn(9, 2, 17, 19)
-    fused = rewrite(model, this_cpu())
+    fused = rewrite(model, this_cpu(), 64)
     torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
-    assert ([len(m.convs) for m in fused.modules() if isinstance(m, ConvChain)] if fused is not None else []) == chains
+    assert ([len(m.links) for m in fused.modules() if isinstance(m, Fused)] if fused is not None else []) == chains
     for _ in range(2 * bool(chains)):
         outputs = []
         for forward in (fused, original):
@@ -113,7 +116,7 @@ def test_lenet_on_the_kernels_is_the_plain_lenet(monkeypatch):
 
 @needs_kernels
 def test_a_short_run_compiles_nothing(monkeypatch):
-    monkeypatch.setattr(conv, "compiled", None)
+    monkeypatch.setattr(compiled, "compiled", None)
     run = train("epochs=1")
     assert chosen(run)["kernels_from_step"] > run.metrics["step"]
 

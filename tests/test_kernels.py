@@ -1,7 +1,8 @@
-"""The generated convolution kernels, against torch."""
+"""The generated kernels, against torch."""
 
 import copy
 import ctypes
+import itertools
 import mmap
 import os
 from dataclasses import replace
@@ -14,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from trainkit.fast import codegen, conv
+from trainkit.fast import codegen, compiled, dense
 from trainkit.fast.codegen import Cpu, this_cpu
 from trainkit.fast.conv import ConvChain
 
@@ -44,6 +45,12 @@ def cases(draw):
         if min(sides) < 2:
             break
     return convs, x.requires_grad_(draw(st.booleans()))
+
+
+def fuse(links, cpu, kind=ConvChain):
+    chain = kind(cpu)
+    chain.links += links
+    return chain
 
 
 def plain(convs, x):
@@ -86,8 +93,8 @@ def test_outputs_and_gradients_are_torchs_and_no_access_falls_outside_an_array(c
             for tensor in (x, *(p for layer in convs for p in layer.parameters())):
                 tensor.data = allocate(*tensor.shape).copy_(tensor.data)
             with pytest.MonkeyPatch.context() as patch:
-                patch.setattr(conv, "allocate", allocate)
-                chain = ConvChain(convs, cpu)
+                patch.setattr(compiled, "allocate", allocate)
+                chain = fuse(convs, cpu)
                 y = chain(x)
                 assert type(y.grad_fn).__name__ == "ChainFunctionBackward"
                 y.register_hook(lambda dy, allocate=allocate: allocate(*dy.shape).copy_(dy))
@@ -105,11 +112,50 @@ def test_nan_and_infinity_go_where_torch_sends_them(case, value, place):
     x.data.view(-1)[place % x.numel()] = value
     doubles = [copy.deepcopy(layer).double() for layer in convs]  # torch's float32 shortcuts smear a NaN about
     expected = [tensor.float() for tensor in results(lambda x: plain(doubles, x.double()), doubles, x)]
-    found = results(ConvChain(convs, HERE), convs, x)
+    found = results(fuse(convs, HERE), convs, x)
     torch.testing.assert_close(found[0], expected[0], equal_nan=True)
     for ours, theirs in zip(found[1:], expected[1:]):
         # torch also forms 0 x infinity for the odd row and column that the pool drops, so it may have more NaNs.
         assert torch.equal(ours[~theirs.isnan()], theirs[~theirs.isnan()])
+
+
+@st.composite
+def stacks(draw):
+    random = torch.Generator().manual_seed(draw(st.integers(0, 1000)))
+    widths = [*draw(st.lists(st.integers(16, 90), min_size=1, max_size=3)), draw(st.integers(1, 40))]
+    links = []
+    for ins, outs in itertools.pairwise(widths):
+        linear, relu = nn.Linear(ins, outs, draw(st.booleans())), draw(st.booleans())
+        links.append(dense.Link(linear, relu, relu * draw(st.sampled_from([0, 0.5]))))
+        for parameter in linear.parameters():
+            parameter.data = torch.randint(-1, 2, parameter.shape, generator=random).float()
+    x = torch.randint(-2, 3, (draw(st.integers(8, 50)), widths[0]), generator=random).float()
+    x[0, 0] = draw(st.sampled_from([1, 1, torch.nan, torch.inf]))
+    return links, x.requires_grad_(draw(st.booleans()))
+
+
+@given(stacks(), st.sampled_from(CPUS), st.sampled_from(["start", "end"]))
+def test_dense_kernels_are_torchs_and_stay_inside_their_arrays(case, cpu, side):
+    (links, x), allocate = case, fenced(side)
+    linears, chain = [link.linear for link in links], fuse(links, cpu, dense.DenseChain)
+    for tensor in (x, *(p for linear in linears for p in linear.parameters())):
+        tensor.data = allocate(*tensor.shape).copy_(tensor.data)
+    torch.manual_seed(0)
+    expected = results(chain.plain, linears, x)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "allocate", allocate)
+        patch.setattr(dense, "LEAST_WORK", 0)
+        torch.manual_seed(0)
+        found = results(chain, linears, x)
+        torch.manual_seed(0)
+        with torch.no_grad():
+            torch.testing.assert_close(chain(x), expected[0], rtol=0, atol=0, equal_nan=True)
+    assert type(found[0].grad_fn).__name__ == "StackFunctionBackward"
+    # A dropped NaN is still NaN, and so does not show that it was dropped. By then the loss is NaN too.
+    lost = not x.isfinite().all() and any(link.dropout for link in links)
+    torch.testing.assert_close(
+        found[: 1 if lost else None], expected[: 1 if lost else None], rtol=0, atol=0, equal_nan=True
+    )
 
 
 def test_the_number_of_threads_changes_no_bit():
@@ -117,7 +163,7 @@ def test_the_number_of_threads_changes_no_bit():
     before, found = torch.get_num_threads(), []
     for threads in (1, 3):
         torch.set_num_threads(threads)
-        found.append(results(ConvChain(convs, HERE), convs, x))
+        found.append(results(fuse(convs, HERE), convs, x))
     torch.set_num_threads(before)
     torch.testing.assert_close(*found, rtol=0, atol=0)
     torch.testing.assert_close(found[0], results(lambda x: plain(convs, x), convs, x), rtol=1e-3, atol=1e-3)
@@ -129,8 +175,8 @@ def test_machine_code_is_cached_and_a_bad_cache_does_no_harm(monkeypatch):
     monkeypatch.setattr(codegen.ir, "Module", lambda: compiles.append(1) or original())
 
     def compiles_after_a_fresh_start():
-        conv.compiled.cache_clear()
-        torch.testing.assert_close(ConvChain(convs, HERE)(x), plain(convs, x))
+        compiled.compiled.cache_clear()
+        torch.testing.assert_close(fuse(convs, HERE)(x), plain(convs, x))
         return len(compiles)
 
     monkeypatch.setenv("TRAINKIT_CACHE", "cache")

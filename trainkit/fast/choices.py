@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 
 # In multiply-adds of a forward pass.
 WORK_FOR_A_THREAD = 10_000_000  # in a step. With less, waking another thread costs more than it gives.
-WORK_FOR_A_COMPILE = 1_000_000_000  # in convolutions. On this much, the kernels save about what compiling them takes.
+WORK_FOR_A_COMPILE = 1_000_000_000  # On this much, the kernels save about what compiling them takes.
 Forward = Callable[[Tensor], Tensor]
 
 
@@ -55,13 +55,13 @@ def choose(setup: Setup, cores: int) -> dict[str, Any]:
 
         # Callbacks and other ranks need Python to run within the step.
         choices["cuda_graph"] = not setup.callbacks and setup.processes == 1 and is_pure(model)
-    if setup.device.type == "cpu" and in_convolutions:
-        if predictor.precision == "32" and kernels_suit(model, rows):
+    if setup.device.type == "cpu":
+        chains = fused_chains(model, rows) if predictor.precision == "32" else set()
+        if chains:
             # Short epochs begin on the plain path, so that a run too short to earn back a compile never makes one.
-            enough = in_convolutions * len(train) >= WORK_FOR_A_COMPILE
-            steps = math.ceil(WORK_FOR_A_COMPILE / (in_convolutions * setup.batch_size * setup.accumulate))
-            choices["kernels_from_step"] = 0 if enough else steps
-        elif predictor.precision in ("32", "bf16"):
+            steps = math.ceil(WORK_FOR_A_COMPILE / (work * setup.batch_size * setup.accumulate))
+            choices["kernels_from_step"] = 0 if work * len(train) >= WORK_FOR_A_COMPILE else steps
+        if in_convolutions and "ConvChain" not in chains and predictor.precision in ("32", "bf16"):
             choices["channels_last"] = agrees(model, channels_last(model), x)
     return choices
 
@@ -93,13 +93,14 @@ def optimizer_options(setup: Setup) -> dict[str, Any]:
     return {"fused": True} if kind is SGD and device == "cuda" else {"foreach": True} if kind in (SGD, RMSprop) else {}
 
 
-def kernels_suit(model: nn.Module, rows: int) -> bool:
-    """Whether the kernels run on this CPU, fit the model, and would have at least half of their lanes filled."""
+def fused_chains(model: nn.Module, rows: int) -> set[str]:
+    """The kinds of module in the model once the kernels are in it. None, if no kernel would win on this CPU."""
     from trainkit.fast.codegen import this_cpu
     from trainkit.fast.patterns import rewrite
 
     cpu = this_cpu()
-    return cpu is not None and 2 * rows >= cpu.lanes and rewrite(model, cpu) is not None
+    traced = cpu and rewrite(model, cpu, rows)
+    return set() if traced is None else {type(module).__name__ for module in traced.modules()}
 
 
 def channels_last(model: Forward) -> Forward:
@@ -133,7 +134,7 @@ def with_kernels(setup: Setup, state: State, first_step: int) -> Forward:
         # A callback may change an attribute, a mode or a hook at any time, and a trace would not follow.
         now = python_state(model) if setup.callbacks else None
         if model.training not in traces or traces[model.training][0] != now:
-            traced = rewrite(model, cpu)
+            traced = rewrite(model, cpu, math.ceil(setup.batch_size / setup.processes))
             traces[model.training] = now, model if traced is None else traced.forward
         return traces[model.training][1](x)
 
@@ -144,8 +145,8 @@ def speed_up(setup: Setup, state: State, note: Callable[[str], None]) -> Callabl
     choices, step = setup.speed, state.step
     if "kernels_from_step" in choices:
         step.forward = with_kernels(setup, state, choices["kernels_from_step"])
-    elif choices.get("channels_last"):
-        step.forward = channels_last(setup.model)
+    if choices.get("channels_last"):
+        step.forward = channels_last(step.forward)
     if choices.get("cuda_graph"):
         return GraphedStep(step, setup.model, note)
     if type(state.optimizer) in (Adam, AdamW) and choices.get("optimizer") and not setup.callbacks:

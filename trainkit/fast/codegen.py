@@ -84,6 +84,9 @@ class Array:
     def floats(self) -> "Array":
         return Array(self.builder, self.pointer, FLOAT)
 
+    def vectors(self, lanes: int) -> "Array":
+        return Array(self.builder, self.pointer, ir.VectorType(FLOAT, lanes))
+
     def _at(self, index: Index | int) -> Value:
         if isinstance(index, int):
             return self.builder.gep(self.pointer, [INT(index)])
@@ -162,6 +165,14 @@ class Function:
     def fma(self, a: Value, b: Value, c: Value) -> Value:
         return self.builder.fadd(self.builder.fmul(a, b, flags=["contract"]), c, flags=["contract"])
 
+    def transposed(self, rows: list[Value]) -> list[Value]:
+        """A square of vectors. Each round interleaves the two halves, as a riffle shuffle does."""
+        half, order = self.lanes // 2, ir.VectorType(ir.IntType(32), self.lanes)
+        picks = [order([start + i // 2 + i % 2 * self.lanes for i in range(self.lanes)]) for start in (0, half)]
+        for _ in range(half.bit_length()):
+            rows = [self.builder.shuffle_vector(a, b, pick) for a, b in zip(rows, rows[half:]) for pick in picks]
+        return rows
+
     def total(self, vector: Value) -> Value:
         """The sum of a vector's lanes, added by halves."""
         while (half := vector.type.count // 2) > 0:
@@ -217,7 +228,7 @@ def _read(file: Path) -> bytes | None:
 
 @functools.cache
 def _version() -> str:
-    sources = (Path(__file__).with_name(name).read_bytes() for name in ("codegen.py", "kernels.py"))
+    sources = (file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
     return llvmlite.__version__ + hashlib.sha256(b"".join(sources)).hexdigest()
 
 

@@ -1,15 +1,15 @@
-"""The kernels as a torch module, over the plain model's own Conv2d layers."""
+"""The convolution kernels as a torch module, over the plain model's own Conv2d layers."""
 
-import functools
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.fast.codegen import Cpu, Library
-from trainkit.fast.kernels import Block, Chain, Image, write_chain
+from trainkit.fast import compiled
+from trainkit.fast.compiled import Compiled, Fused
+from trainkit.fast.conv_kernels import Block, Chain
+from trainkit.fast.groups import Image
 
 LARGEST_KERNEL, WIDEST_IMAGE = 7, 256
 MOST_CHANNEL_PAIRS = 32 * 64  # inputs x outputs. Above this, oneDNN fills its vectors as well.
@@ -33,93 +33,49 @@ def suits(conv: nn.Module) -> bool:
     )
 
 
-class Compiled:
-    def __init__(self, chain: Chain, cpu: Cpu) -> None:
-        self.chain, self.lanes = chain, cpu.lanes
-        self.library = Library(cpu, chain, functools.partial(write_chain, chain, cpu))
-        self.forward, self.backward = self.library.function("forward"), self.library.function("backward")
-        y = chain.blocks[-1].y
-        self.out_shape = y.channels, y.height, y.width
-
-    def run(
-        self,
-        backward: bool,
-        source: Tensor,
-        result: Tensor | None,
-        saved: Tensor | None,
-        parameters: Sequence[Tensor],
-        keep: bool = True,
-    ) -> Tensor:
-        """One pass. Returns what the forward pass has saved, or each group's gradients of the parameters."""
-        groups = -(-len(source) // self.lanes)
-        threads = min(torch.get_num_threads(), groups)
-        scratch = allocate(threads, self.chain.scratch, self.lanes)
-        if saved is None:
-            saved = allocate(groups if keep else threads, self.chain.saved[-1], self.lanes)
-        gradients = allocate(groups, sum(self.chain.parameters)) if backward else None
-        arrays = [source, result, saved, scratch, gradients, *parameters]
-        addresses = [0 if array is None else array.data_ptr() for array in arrays]
-        (self.backward if backward else self.forward)([0, 0, len(source), keep, *addresses], threads)
-        return saved if gradients is None else gradients
-
-
-def allocate(*shape: int) -> Tensor:
-    """Every array that a kernel writes comes from here."""
-    return torch.empty(shape, dtype=torch.float32)
-
-
-compiled = functools.lru_cache(64)(Compiled)
-
-
 class ChainFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Compiled, keep: bool, x: Tensor, *parameters: Tensor) -> Tensor:
-        y = allocate(len(x), *kernels.out_shape)
+        image = kernels.chain.blocks[-1].y
+        y = compiled.allocate(x.shape[0], image.channels, image.height, image.width)
         ctx.kernels, ctx.shape = kernels, x.shape
-        ctx.save_for_backward(kernels.run(False, x, y, None, parameters, keep), *parameters)
+        ctx.save_for_backward(kernels.run("forward", x, y, None, [None, *parameters], keep), *parameters)
         return y
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kernels, (saved, *parameters) = ctx.kernels, ctx.saved_tensors
-        dx = allocate(*ctx.shape) if kernels.chain.needs_dx else None
-        sums = (
-            kernels.run(True, dy.contiguous(), dx, saved, parameters).sum(0).split_with_sizes(kernels.chain.parameters)
-        )
-        return None, None, dx, *(total.view(parameter.shape) for total, parameter in zip(sums, parameters))
+        dx = compiled.allocate(*ctx.shape) if kernels.chain.needs_dx else None
+        by_group = compiled.allocate(kernels.groups(ctx.shape[0]), sum(kernels.chain.parameters))
+        kernels.run("backward", dy.contiguous(), dx, saved, [by_group, *parameters])
+        sums = by_group.sum(0).split_with_sizes(kernels.chain.parameters)
+        return None, None, dx, *[total.view(parameter.shape) for total, parameter in zip(sums, parameters)]
 
 
-class ConvChain(nn.Module):
-    """`max_pool2d(relu(conv(x)), 2)` for each of `convs` in turn."""
+class ConvChain(Fused):
+    """`max_pool2d(relu(conv(x)), 2)` for each link in turn."""
 
-    def __init__(self, convs: Sequence[nn.Conv2d], cpu: Cpu) -> None:
-        super().__init__()
-        self.convs, self.processor = list(convs), cpu
-        self.kernels: dict[tuple[Any, ...], Compiled | None] = {}
+    links: list[nn.Conv2d]
 
-    def forward(self, x: Tensor) -> Tensor:
-        key = (x.shape[1:], x.dtype, x.requires_grad)
-        if key not in self.kernels:
-            self.kernels[key] = self._compile(x)
-        kernels = self.kernels[key]
-        if kernels is None or not len(x):
-            for conv in self.convs:
-                x = F.max_pool2d(F.relu(conv(x)), 2)
-            return x
-        parameters = [p.contiguous() for conv in self.convs for p in (conv.weight, conv.bias) if p is not None]
-        return ChainFunction.apply(kernels, torch.is_grad_enabled(), x.contiguous(), *parameters)
-
-    def _compile(self, x: Tensor) -> Compiled | None:
-        """None for an input that torch should handle, or refuse."""
-        if x.ndim != 4 or x.dtype != torch.float32 or not x.is_cpu or x.shape[3] > WIDEST_IMAGE:
+    def describe(self, x: Tensor) -> Chain | None:
+        if x.ndim != 4 or x.shape[3] > WIDEST_IMAGE:
             return None
         image, blocks = Image(x.shape[1], x.shape[2], x.shape[3]), []
-        for conv in self.convs:
+        for conv in self.links:
             outs, channels, high, wide = conv.weight.shape
             padded = Image(channels, image.height, image.width, padding(conv) or (0, 0))
             blocks.append(Block(padded, outs, (high, wide), conv.bias is not None))
             if channels != image.channels or min(blocks[-1].y.height, blocks[-1].y.width) < 1:
                 return None
             image = blocks[-1].y
-        return compiled(Chain(tuple(blocks), x.requires_grad), self.processor)
+        return Chain(tuple(blocks), x.requires_grad)
+
+    def fast(self, kernels: Compiled, x: Tensor) -> Tensor:
+        parameters = [p.contiguous() for conv in self.links for p in (conv.weight, conv.bias) if p is not None]
+        return ChainFunction.apply(kernels, torch.is_grad_enabled(), x, *parameters)
+
+    def plain(self, x: Tensor) -> Tensor:
+        for conv in self.links:
+            x = F.max_pool2d(F.relu(conv(x)), 2)
+        return x

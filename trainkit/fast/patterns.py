@@ -1,6 +1,7 @@
-"""Finds convolution, ReLU and max-pool in any model that torch.fx can trace, however they are written."""
+"""Finds the layers that have kernels in any model that torch.fx can trace, however they are written."""
 
 import copy
+import itertools
 import pickle
 import random
 from typing import Any
@@ -11,12 +12,16 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.nn.modules import module as modules
 
+from trainkit.fast import conv, dense
 from trainkit.fast.codegen import Cpu
-from trainkit.fast.conv import ConvChain, suits
+from trainkit.fast.compiled import Fused
+from trainkit.fast.conv import ConvChain
+from trainkit.fast.dense import DenseChain, Link
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
 POOL_ARGUMENTS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
+Found = tuple[type[Fused], Any, list[fx.Node]]  # the kind of chain, its new link, and the nodes that this replaces
 
 
 class Tracer(fx.Tracer):
@@ -54,42 +59,77 @@ def is_pure(model: nn.Module) -> bool:
     return before == (python_state(double), _random_state())
 
 
-def rewrite(model: nn.Module, cpu: Cpu) -> fx.GraphModule | None:
-    """The model in its present mode, with the kernels in place. It shares the layers, and changes none."""
-    if not any(map(suits, model.modules())) or not is_pure(model):
+def rewrite(model: nn.Module, cpu: Cpu, rows: int) -> fx.GraphModule | None:
+    """The model in its present mode, with the kernels in place. It shares the layers, and changes none.
+
+    None if no kernel would win on batches of `rows`.
+    """
+    if 2 * rows < cpu.lanes or not is_pure(model):
         return None
     root = copy.copy(model)  # tracing adds its constants to the root
     traced = fx.GraphModule(root, Tracer().trace(root))
-    chains: dict[fx.Node, ConvChain] = {}
+    chains: dict[fx.Node, Fused] = {}
     for node in list(traced.graph.nodes):
-        block = _block(traced, node)
-        if not block:
+        layer = traced.get_submodule(node.target) if node.op == "call_module" and len(node.args) == 1 else None
+        found = layer is not None and (_conv_block(traced, node, layer) or _dense_block(traced, node, layer))
+        if not found:
             continue
-        conv, source = traced.get_submodule(node.target), node.args[0]
-        if source in chains and len(source.users) == 1:
-            chains[source].convs.append(conv)  # type: ignore[arg-type]
-            fused = source
-        else:
-            name, chain = f"conv_chain_{len(chains)}", ConvChain([conv], cpu)  # type: ignore[list-item]
-            traced.add_submodule(name, chain)
+        (kind, link, nodes), fused = found, node.args[0]
+        # Only a neighbour extends a chain: a dropout must not draw its numbers before another that came first.
+        if not (isinstance(chains.get(fused), kind) and len(fused.users) == 1 and _adjacent([fused, node])):
+            name = f"fused_{len(chains)}"
+            traced.add_submodule(name, chain := kind(cpu))
             with traced.graph.inserting_before(node):
-                fused = traced.graph.call_module(name, (source,))
+                fused = traced.graph.call_module(name, node.args)
             chains[fused] = chain
-        block[-1].replace_all_uses_with(fused)
-        for replaced in reversed(block):
+        chains[fused].links.append(link)
+        nodes[-1].replace_all_uses_with(fused)
+        for replaced in reversed(nodes):
             traced.graph.erase_node(replaced)
     traced.recompile()
-    return traced if chains else None
+    wins = any(not isinstance(chain, DenseChain) or chain.is_worthwhile(rows) for chain in chains.values())
+    return traced if wins else None
 
 
-def _block(traced: fx.GraphModule, conv: fx.Node) -> list[fx.Node] | None:
-    """A convolution followed by ReLU and pool in either order, where nothing else uses the values in between."""
-    if conv.op != "call_module" or len(conv.args) != 1 or not suits(traced.get_submodule(str(conv.target))):
-        return None
-    nodes = [conv]
+def _followers(node: fx.Node) -> list[fx.Node]:
+    """`node` and up to two after it, where nothing else uses the values in between."""
+    nodes = [node]
     while len(nodes) < 3 and len(nodes[-1].users) == 1:
         nodes.append(next(iter(nodes[-1].users)))
-    return nodes if {_kind(traced, node) for node in nodes[1:]} == {"relu", "pool"} else None
+    return nodes
+
+
+def _adjacent(nodes: list[fx.Node]) -> bool:
+    return all(first.next is second for first, second in itertools.pairwise(nodes))
+
+
+def _conv_block(traced: fx.GraphModule, node: fx.Node, layer: nn.Module) -> Found | None:
+    """A convolution, then ReLU and pool in either order."""
+    nodes = _followers(node)
+    fits = conv.suits(layer) and {_kind(traced, follower) for follower in nodes[1:]} == {"relu", "pool"}
+    return (ConvChain, layer, nodes) if fits else None
+
+
+def _dense_block(traced: fx.GraphModule, node: fx.Node, layer: Any) -> Found | None:
+    """A linear layer, then maybe ReLU, and then maybe dropout."""
+    nodes = _followers(node)
+    if not dense.suits(layer):
+        return None
+    if len(nodes) < 2 or _kind(traced, nodes[1]) != "relu":
+        return DenseChain, Link(layer), nodes[:1]
+    rate = _dropout(traced, nodes[2]) if len(nodes) > 2 and _adjacent(nodes) else None
+    return DenseChain, Link(layer, True, rate or 0.0), nodes[: 2 if rate is None else 3]
+
+
+def _dropout(traced: fx.GraphModule, node: fx.Node) -> float | None:
+    """The share that `node` drops, if it is a dropout."""
+    if node.op == "call_module" and type(module := traced.get_submodule(str(node.target))) is nn.Dropout:
+        rate, training = module.p, module.training
+    elif node.target is F.dropout and len(node.args) == 1:
+        rate, training = node.kwargs["p"], node.kwargs["training"]  # type: ignore[assignment]
+    else:
+        return None
+    return float(rate * training) if isinstance(rate, int | float) and rate < 1 else None
 
 
 def _kind(traced: fx.GraphModule, node: fx.Node) -> str | None:

@@ -1,52 +1,17 @@
-"""Convolution, ReLU and 2x2 max-pool in one pass, forward and backward, for a chain of such blocks.
-
-A narrow convolution leaves most vector lanes empty when channels are its innermost axis. Here samples are: each
-vector holds one pixel of a group of samples, so every lane works. A group goes through the whole chain while it is
-in cache. Every size is a constant of the generated code, so that Python's loops below unroll into registers.
-"""
+"""Convolution, ReLU and 2x2 max-pool in one pass, forward and backward, for a chain of such blocks."""
 
 import functools
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from llvmlite import ir
 
-from trainkit.fast.codegen import Array, Cpu, Function, Index, Value
+from trainkit.fast.codegen import Array, Cpu, Index, Value
+from trainkit.fast.groups import MORE, RESULT, SOURCE, GroupWriter, Image
 
-# The slots of the argument block. After these come each block's weight and bias.
-NEXT_THREAD, NEXT_GROUP, ROWS, KEEP, SOURCE, RESULT, SAVED, SCRATCH, GRADIENTS, PARAMETERS = range(10)
-
-
-@dataclass(frozen=True)
-class Image:
-    """The shape of an image in a buffer, with a border of zeros around it."""
-
-    channels: int
-    height: int
-    width: int
-    pad: tuple[int, int] = (0, 0)
-
-    @property
-    def line(self) -> int:
-        return self.width + 2 * self.pad[1]
-
-    @property
-    def plane(self) -> int:
-        return (self.height + 2 * self.pad[0]) * self.line
-
-    @property
-    def size(self) -> int:
-        return self.channels * self.plane
-
-    def at(self, channel: Index | int, row: Index | int, column: Index | int = 0) -> Index | int:
-        """Where a pixel is, not counting the border."""
-        return channel * self.plane + (row + self.pad[0]) * self.line + column + self.pad[1]
-
-    @property
-    def bare(self) -> "Image":
-        return Image(self.channels, self.height, self.width)
+GRADIENTS, PARAMETERS = MORE, MORE + 1  # each group's gradients; then each block's weight and bias
 
 
 @dataclass(frozen=True)
@@ -82,8 +47,8 @@ class Chain:
     needs_dx: bool
 
     @functools.cached_property
-    def saved(self) -> list[int]:
-        """Offsets in a group's saved vectors: each block's input, then its pool's winners. The last is their size."""
+    def offsets(self) -> list[int]:
+        """In a group's saved vectors: each block's input, then its pool's winners. The last is their size."""
         return [0, *itertools.accumulate(size for block in self.blocks for size in (block.x.size, block.y.size))]
 
     @functools.cached_property
@@ -99,106 +64,46 @@ class Chain:
     def parameters(self) -> list[int]:
         return [size for block in self.blocks for size in block.parameters]
 
+    @property
+    def saved(self) -> int:
+        return self.offsets[-1]
 
-def write_chain(chain: Chain, cpu: Cpu, module: ir.Module) -> None:
-    Writer(chain, cpu, Function(module, "forward", cpu.lanes)).each_group(Writer.forward)
-    Writer(chain, cpu, Function(module, "backward", cpu.lanes)).each_group(Writer.backward)
+    def write(self, cpu: Cpu, module: ir.Module) -> None:
+        forward, backward = (Writer(self, cpu, module, name) for name in ("forward", "backward"))
+        forward.each_group(forward.forward)
+        backward.each_group(backward.backward)
 
 
-class Writer:
-    def __init__(self, chain: Chain, cpu: Cpu, function: Function) -> None:
-        self.chain, self.cpu, self.f = chain, cpu, function
-        self.thread = function.take_ticket(NEXT_THREAD)
-        self.flow = function.array(SCRATCH, vectors=True) + self.thread * chain.scratch
-        slots = itertools.count(PARAMETERS)
-        self.parameters = [[function.array(next(slots)) for _ in block.parameters] for block in chain.blocks]
-
-    def each_group(self, body: Callable[["Writer", Index], None]) -> None:
-        """Threads take groups until none is left. A group's result does not depend on which thread took it."""
-        f, builder = self.f, self.f.builder
-        again, work, done = (builder.append_basic_block() for _ in range(3))
-        builder.branch(again)
-        builder.position_at_end(again)
-        group = f.take_ticket(NEXT_GROUP)
-        self.first = group * f.lanes
-        self.count = f.min(f.integer(ROWS) - self.first, f.lanes)
-        builder.cbranch(f.less(0, self.count), work, done)
-        builder.position_at_end(work)
-        body(self, group)
-        builder.branch(again)
-        builder.position_at_end(done)
-        builder.ret_void()
-
-    def saved(self, slot: Index) -> list[Array]:
-        start = self.f.array(SAVED, vectors=True) + slot * self.chain.saved[-1]
-        return [start + offset for offset in self.chain.saved[:-1]]
+class Writer(GroupWriter):
+    def __init__(self, chain: Chain, cpu: Cpu, module: ir.Module, name: str) -> None:
+        super().__init__(module, name, cpu, chain.saved, chain.scratch)
+        self.chain, slots = chain, itertools.count(PARAMETERS)
+        self.parameters = [[self.f.array(next(slots)) for _ in block.parameters] for block in chain.blocks]
 
     def forward(self, group: Index) -> None:
-        f, blocks = self.f, self.chain.blocks
-        # With no backward pass to come, each thread reuses one slot.
-        saved = self.saved(
-            Index(f.builder, f.builder.select(f.less(0, f.integer(KEEP)), group.value, self.thread.value))
-        )
-        images = [*(block.x for block in blocks), blocks[-1].y]
-        buffers = [*saved[::2], self.flow]
+        f, blocks, saved = self.f, self.chain.blocks, [self.saved + offset for offset in self.chain.offsets[:-1]]
+        images, buffers = [*(block.x for block in blocks), blocks[-1].y], [*saved[::2], self.scratch]
         for image, buffer in zip(images, buffers):
             if image.pad != (0, 0):
                 self.clear(buffer, image.size)
         self.pack(f.array(SOURCE), buffers[0], images[0])
-        for index, block in enumerate(blocks):
-            self.convolve(
-                block,
-                buffers[index],
-                self.parameters[index],
-                buffers[index + 1],
-                images[index + 1],
-                saved[2 * index + 1],
-            )
-        self.unpack(self.flow, f.array(RESULT), images[-1])
+        for index, (block, winners) in enumerate(zip(blocks, saved[1::2])):
+            self.convolve(block, buffers[index], self.parameters[index], buffers[index + 1], images[index + 1], winners)
+        self.unpack(self.scratch, f.array(RESULT), images[-1])
 
     def backward(self, group: Index) -> None:
-        f, chain, saved = self.f, self.chain, self.saved(group)
-        dz, gradients = self.flow + chain.flow, f.array(GRADIENTS) + group * sum(chain.parameters)
-        self.pack(f.array(SOURCE), self.flow, chain.blocks[-1].y)
+        f, chain, saved = self.f, self.chain, [self.saved + offset for offset in self.chain.offsets[:-1]]
+        flow, dz = self.scratch, self.scratch + chain.flow
+        gradients = f.array(GRADIENTS) + group * sum(chain.parameters)
+        self.pack(f.array(SOURCE), flow, chain.blocks[-1].y)
         for index, block in reversed(list(enumerate(chain.blocks))):
             dw = gradients + sum(sum(earlier.parameters) for earlier in chain.blocks[:index])
-            self.unpool(block, self.flow, saved[2 * index + 1], dz, dw + block.parameters[0])
+            self.unpool(block, flow, saved[2 * index + 1], dz, dw + block.parameters[0])
             self.weight_gradient(block, saved[2 * index], dz, dw)
             if index or chain.needs_dx:
-                self.input_gradient(block, dz, self.parameters[index][0], self.flow)
+                self.input_gradient(block, dz, self.parameters[index][0], flow)
         if chain.needs_dx:
-            self.unpack(self.flow, f.array(RESULT), chain.blocks[0].x.bare)
-
-    def clear(self, buffer: Array, size: int) -> None:
-        self.f.loop(size, lambda index: buffer.__setitem__(index, self.f.zero))
-
-    def pack(self, tensor: Array, buffer: Array, image: Image) -> None:
-        """From (samples, channels, height, width) to vectors. The lanes beyond a short last group hold zeros."""
-        with self.f.builder.if_then(self.f.less(self.count, self.f.lanes)):
-            self.clear(buffer, image.size)
-        self._transpose(tensor, buffer, image, into_buffer=True)
-
-    def unpack(self, buffer: Array, tensor: Array, image: Image) -> None:
-        self._transpose(tensor, buffer, image, into_buffer=False)
-
-    def _transpose(self, tensor: Array, buffer: Array, image: Image, into_buffer: bool) -> None:
-        def line(channel: Index, row: Index, lane: Index) -> None:
-            outside = tensor + ((self.first + lane) * image.bare.size + image.bare.at(channel, row))
-            inside = (buffer + image.at(channel, row)).floats() + lane
-            for column in range(image.width):
-                if into_buffer:
-                    inside[column * self.f.lanes] = outside[column]
-                else:
-                    outside[column] = inside[column * self.f.lanes]
-
-        self.f.loops([image.channels, image.height, self.count], line)
-
-    def tiles(self, count: int, most: int, body: Callable[..., None]) -> None:
-        """Calls `body(start, size)` over `count` channels, in tiles as even as `most` allows."""
-        size = math.ceil(count / math.ceil(count / most))
-        self.f.loop(count // size, lambda tile: body(tile * size, size))
-        if count % size:
-            body(count - count % size, count % size)
+            self.unpack(flow, f.array(RESULT), chain.blocks[0].x.bare)
 
     def convolve(self, block: Block, x: Array, parameters: list[Array], y: Array, image: Image, winners: Array) -> None:
         """Keeps the four corners of a pool's window in registers, for several output channels at once."""

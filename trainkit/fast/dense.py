@@ -1,0 +1,82 @@
+"""The dense kernels as a torch module, over the plain model's own Linear layers."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainkit.fast import compiled
+from trainkit.fast.compiled import Compiled, Fused
+from trainkit.fast.dense_kernels import Layer, Stack
+
+# Between these, the kernels beat a BLAS call for each product: above, they leave the cache; below, calling them costs more.
+MOST_WEIGHTS, MOST_ROWS = 1 << 18, 2048
+LEAST_WORK = 500_000  # multiply-adds in a forward pass
+
+
+class Link(NamedTuple):
+    linear: nn.Linear
+    relu: bool = False
+    dropout: float = 0.0
+
+
+def suits(linear: nn.Module) -> bool:
+    return type(linear) is nn.Linear and linear.weight.dtype == torch.float32 and linear.weight.numel() <= MOST_WEIGHTS
+
+
+class StackFunction(torch.autograd.Function):
+    """`parameters` are each layer's weight and its bias, or None."""
+
+    @staticmethod
+    def forward(ctx: Any, kernels: Compiled, keep: bool, x: Tensor, *parameters: Tensor) -> Tensor:
+        layers, rows, slots, inputs = kernels.chain.layers, x.shape[0], [], []
+        for index, layer in enumerate(layers):
+            # Drawn as torch's dropout draws it, so that the same units are dropped.
+            mask = compiled.allocate(rows, layer.outs).bernoulli_(1 - layer.dropout) if layer.dropout else None
+            inputs.append(compiled.allocate(rows, layer.ins) if index and keep else x)
+            slots += [*parameters[2 * index : 2 * index + 2], mask, inputs[-1], None, None]
+        y, ctx.kernels = compiled.allocate(rows, layers[-1].outs), kernels
+        ctx.save_for_backward(kernels.run("forward", x, y, None, slots, keep), *inputs, *parameters)
+        return y
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        kernels, (saved, *tensors), slots = ctx.kernels, ctx.saved_tensors, []
+        count = len(kernels.chain.layers)
+        gradients = [None if p is None else compiled.allocate(*p.shape) for p in tensors[count:]]
+        for index in range(count):
+            slots += [tensors[count + 2 * index], None, None, tensors[index], *gradients[2 * index : 2 * index + 2]]
+        dy, dx = dy.contiguous(), compiled.allocate(*tensors[0].shape) if kernels.chain.needs_dx else None
+        kernels.run("backward", dy, dx, saved, slots)
+        kernels.run("weights", dy, None, saved, slots)
+        return None, None, dx, *gradients
+
+
+class DenseChain(Fused):
+    links: list[Link]
+
+    def is_worthwhile(self, rows: int) -> bool:
+        linears, lanes = [link.linear for link in self.links], self.processor.lanes
+        wide = all(linear.in_features >= lanes for linear in linears)
+        return (
+            wide
+            and lanes <= 2 * rows <= 2 * MOST_ROWS
+            and rows * sum(each.weight.numel() for each in linears) >= LEAST_WORK
+        )
+
+    def describe(self, x: Tensor) -> Stack | None:
+        layers = [Layer(*reversed(linear.weight.shape), linear.bias is not None, *rest) for linear, *rest in self.links]
+        fits = x.ndim == 2 and [x.shape[1], *(layer.outs for layer in layers[:-1])] == [layer.ins for layer in layers]
+        return Stack(tuple(layers), x.requires_grad) if fits and self.is_worthwhile(len(x)) else None
+
+    def fast(self, kernels: Compiled, x: Tensor) -> Tensor:
+        parameters = [p for link in self.links for p in (link.linear.weight.contiguous(), link.linear.bias)]
+        return StackFunction.apply(kernels, torch.is_grad_enabled(), x, *parameters)
+
+    def plain(self, x: Tensor) -> Tensor:
+        for linear, relu, dropout in self.links:
+            x = F.relu(linear(x)) if relu else linear(x)
+            x = F.dropout(x, dropout) if dropout else x
+        return x
