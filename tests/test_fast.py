@@ -67,7 +67,7 @@ def reused(net, x):
         (Net(lambda n, x: block(n, x) + n.seen.add_(1)), [1]),
         (nn.Sequential(nn.Conv2d(2, 5, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)), [1]),
         (LeNet((2, 17, 19), 3), [2, 3]),
-        (MLP((2, 17, 19), 3), [3]),
+        (MLP((2, 17, 19), 3, dropout=0.3), [3]),
         (SLNN((2, 17, 19), 3, hidden=100), [1, 1]),
         (MLP((2, 17, 19), 3, hidden=2), []),
         (Net(block, stride=2), []),

@@ -11,6 +11,7 @@ class DirectAdam:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
+        self.ones: list[torch.Tensor] = []  # adding a Python 1 would make a tensor of it for each parameter
         self.lists: list[Any] | None = None
 
     def __call__(self) -> None:
@@ -23,10 +24,11 @@ class DirectAdam:
             if complete:
                 states = [self.optimizer.state[parameter] for parameter in parameters]
                 names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
+                self.ones = [torch.ones_like(state["step"]) for state in states]
                 self.lists = [[state[name] for state in states if name in state] for name in names]
             return
         with torch.no_grad():
-            torch._foreach_add_(self.lists[-1], 1)
+            torch._foreach_add_(self.lists[-1], self.ones)
             (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
                 parameters,
                 gradients,

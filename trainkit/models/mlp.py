@@ -6,16 +6,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 MOST_STEPS = 4096  # over all columns, so that a very wide table gets fewer for each
-SHARPNESS = 2.5  # a step's tanh runs from minus half of this to plus half, across its own stretch of values
+SHARPNESS = 3.0  # a step's tanh runs from minus half of this to plus half, across its own stretch of values
 NARROWEST = 0.02
-GATE_SCALE, GATE_SPEED = 0.2, 30.0  # inputs start small, and their shares move faster than the other weights do
+GATE_START, GATE_SPEED = 0.1, 20.0  # inputs start small, and their gates move faster than the other weights do
 
 
 class TableEmbedding(nn.Module):
     """Gives a net two habits of decision trees: thresholds on numbers, and ignoring columns that do not help.
 
     Each number becomes itself and some soft steps between its quantiles, a smooth form of the piecewise-linear
-    embedding that TabM uses. Each input then gets a learned share of the layer above, much as RealMLP scales its own.
+    embedding that TabM uses. Each input then is scaled by a learned gate, as in RealMLP.
     `quantiles` has a row for each number; the numbers come first among the `width` inputs.
     """
 
@@ -31,13 +31,11 @@ class TableEmbedding(nn.Module):
         self.register_buffer("shift", -self.slope * (edges[:, 1:] + edges[:, :-1]) / 2)
         owners = [torch.arange(width), torch.arange(self.numbers).repeat_interleave(steps)]
         self.register_buffer("owner", torch.cat(owners), persistent=False)  # the input behind each output
-        self.gate = nn.Parameter(torch.zeros(width))
-        self.total = GATE_SCALE * width
+        self.gate = nn.Parameter(torch.full((width,), GATE_START / GATE_SPEED))
 
     def forward(self, x: Tensor) -> Tensor:  # (n, width) to (n, width + numbers x steps)
         steps = torch.addcmul(self.shift, x[:, : self.numbers, None], self.slope).tanh()
-        shares = (self.gate * GATE_SPEED).softmax(0) * self.total
-        return torch.cat([x, steps.flatten(1)], 1) * shares.index_select(0, self.owner)
+        return torch.cat([x, steps.flatten(1)], 1) * (self.gate * GATE_SPEED).index_select(0, self.owner)
 
 
 class MLP(nn.Module):
@@ -48,7 +46,7 @@ class MLP(nn.Module):
         in_shape: Sequence[int],
         out_features: int,
         hidden: int | Sequence[int] = (128, 128),
-        dropout: float = 0.1,
+        dropout: float = 0.0,
         embedding: int = 16,
         quantiles: Sequence[Sequence[float]] = (),
     ) -> None:

@@ -42,6 +42,9 @@ class Learner(pl.LightningModule):
         self.losses: list[Tensor] = []  # of steps that are not booked yet, still on the device
         self.scored: list[Pair] = []
         self.clock = Clock()
+        # With nothing to validate and nobody watching, epochs of one chunk can share a call as steps do.
+        unwatched = not (setup.step_by_step or setup.trainer or "val" in setup.data.splits)
+        self.more_epochs = 100 if unwatched and len(self.batches) == 1 else 0
         if setup.callbacks or setup.ranks.world > 1:
             state.step.backward = self.manual_backward
             state.step.notify = self._notify
@@ -70,6 +73,16 @@ class Learner(pl.LightningModule):
         self.clock.started = time.monotonic()
 
     def training_step(self, chunk: Chunk, index: int) -> dict[str, Tensor]:
+        loss = self._train(chunk)
+        for _ in range(self.more_epochs):
+            self._end_epoch()
+            if self.trainer.should_stop:
+                break
+            loss = self._train(next(self.batches.epoch(self.progress.epoch)))
+        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = self.progress.step
+        return {"loss": loss}
+
+    def _train(self, chunk: Chunk) -> Tensor:
         progress, state = self.progress, self.state
         for batches in chunk.steps:
             self._save_if_due()
@@ -84,8 +97,7 @@ class Learner(pl.LightningModule):
                 self.reporter.step(progress, state)
             state.advance_schedule(epoch_ended=False)
         self._book()
-        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = progress.step
-        return {"loss": loss}
+        return loss
 
     def on_validation_start(self) -> None:
         self._lap()
@@ -105,6 +117,10 @@ class Learner(pl.LightningModule):
         self.clock.started = time.monotonic()
 
     def on_train_epoch_end(self) -> None:
+        if self.progress.position:
+            self._end_epoch()
+
+    def _end_epoch(self) -> None:
         progress, setup = self.progress, self.parts
         self._lap()
         steps_loss = progress.loss_sum / max(progress.loss_rows, 1)
@@ -123,6 +139,8 @@ class Learner(pl.LightningModule):
             progress.pruned = self.hooks.prune(progress.epoch, progress.best[setup.monitor])
             if progress.pruned or (setup.patience is not None and waited >= max(setup.patience, 1)):
                 self.trainer.should_stop = True
+        elif progress.epoch >= setup.epochs:  # Lightning may have counted fewer
+            self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
         if self.progress.scored_step != self.progress.step:  # the user's Trainer options skipped the last validation
