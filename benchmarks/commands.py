@@ -67,10 +67,11 @@ def verbs(given) -> None:
         "data=table", f"data.path={samples.write_table('warm.csv', 200)}", "data.target=label", "epochs=1", quiet=True
     )
     warm.export()
-    inputs = {
-        **{f"{rows:,} rows": (samples.write_table(f"{rows}.csv", rows), ["data=table", "data.target=label"]) for rows in (20_000, 200_000)},
-        **{f"{count:,} photos": (samples.write_photos(f"photos{count}", count), ["data=images"]) for count in (500, 5_000)},
-    }  # fmt: skip
+    inputs = {}
+    for rows in (20_000, 200_000):
+        inputs[f"{rows:,} rows"] = samples.write_table(f"{rows}.csv", rows), ["data=table", "data.target=label"]
+    for count in (500, 5_000):
+        inputs[f"{count:,} photos"] = samples.write_photos(f"photos{count}", count), ["data=images"]
     found = {name: verbs_on(*arguments) for name, arguments in inputs.items()}
     rows = [
         [verb, *("{:.1f} / {:.1f}".format(*times[verb]) for times in found.values())]
@@ -85,9 +86,8 @@ def verbs(given) -> None:
         listing = statistics.median(run(*TRAINKIT, "runs", f"runs{count}").seconds for _ in range(3))
         rows.append([count, f"{listing:.2f}", f"{timed(lambda count=count: board(f'runs{count}')):.2f}"])
     harness.table("Seconds", ["runs in the folder", "runs", "board, until it serves"], rows)
-    print(
-        f"\ninit {run(*TRAINKIT, 'init').seconds:.2f} s; a completion {run(*TRAINKIT, 'completion', '--line', 'trainkit mod').seconds:.2f} s"
-    )
+    completion = run(*TRAINKIT, "completion", "--line", "trainkit mod")
+    print(f"\ninit {run(*TRAINKIT, 'init').seconds:.2f} s; a completion {completion.seconds:.2f} s")
 
 
 if __name__ == "__main__":

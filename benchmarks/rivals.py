@@ -1,6 +1,6 @@
 """The loops that trainkit is measured against: `rivals.py NAME WORK_FILE`. speed.py writes the file and runs this.
 
-Each trains the same first weights on the same rows with Adam at 0.001. None validates, and only Lightning logs or saves.
+Each trains the same first weights on the same rows with Adam. None validates, and only Lightning logs or saves.
 """
 
 import copy

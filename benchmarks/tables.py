@@ -8,8 +8,8 @@ import harness
 from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
 
 import trainkit
-from trainkit.config.build import load_data
 from trainkit.config.compose import compose
+from trainkit.config.parts import load_data
 
 # Public tables, most of them from the UCI Machine Learning Repository. The penguins are Palmer Station's.
 TABLES = {

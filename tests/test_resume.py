@@ -39,8 +39,8 @@ def resume(*arguments):
         "schedule=plateau schedule.patience=0 optim.lr=0.3 patience=2 epochs=30",
         "schedule=constant optim=lbfgs optim.max_iter=2",
         "precision=16 optim=adamw clip_norm=1 trainer.val_check_interval=7",
-        "trainer.limit_train_batches=15 callbacks=[{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val/loss,"
-        "min_delta:9,patience:3}] epochs=9",
+        "trainer.limit_train_batches=15 callbacks=[{_target_:pytorch_lightning.callbacks.EarlyStopping,"
+        "monitor:val/loss,min_delta:9,patience:3}] epochs=9",
     ],
 )
 def test_a_run_stopped_anywhere_ends_with_the_same_bits(overrides):

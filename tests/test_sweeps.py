@@ -156,7 +156,8 @@ def test_failure_is_local(cli, monkeypatch):
                     raise KeyError("mine")
                 if self.fate == "dies" and self.calls > 9:
                     os.kill(os.getpid(), 9)
-                return super().forward(x.flatten(1)) * (float("nan") if self.fate == "diverges" and self.calls > 9 else 1)
+                broken = self.fate == "diverges" and self.calls > 9
+                return super().forward(x.flatten(1)) * (float("nan") if broken else 1)
         """,
     )
     own = ("-m", "model=custom", "model._target_=net.Net", "data.size=8", "epochs=1", "sweep.workers=1")

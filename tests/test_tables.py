@@ -72,16 +72,20 @@ SAVED = {
     "trailing separators": lambda: text().replace("\n", ",,\n"),
     "one more name": lambda: text().replace("\n", ",\n", 1),
     "one trailing separator": lambda: text().replace("Yes\n", "Yes,\n", 3),
-    "letter case": lambda: text().replace("basic", "BASIC", 20).replace(",No\n", ",no \n", 20).replace(",yes,", ",TRUE,"),
+    "letter case": lambda: (
+        text().replace("basic", "BASIC", 20).replace(",No\n", ",no \n", 20).replace(",yes,", ",TRUE,")
+    ),
     "thousands and currency": lambda: text(customers().assign(spend=lambda f: f.spend.map("${:,.2f}".format))),
-    "european thousands": lambda: text(customers().assign(spend=lambda f: f.spend.map("{:,.2f} €".format)), sep=";").translate({44: ".", 46: ","}),
+    "european thousands": lambda: text(
+        customers().assign(spend=lambda f: f.spend.map("{:,.2f} €".format)), sep=";"
+    ).translate({44: ".", 46: ","}),
     "day first": lambda: text(dated("%d/%m/%Y")),
     "month first": lambda: text(dated("%m/%d/%y")),
     "dotted": lambda: text(dated("%d.%m.%Y")),
     "month names": lambda: text(dated("%B %d, %Y")),
     "short month names": lambda: text(dated("%d-%b-%y")),
     "midnight": lambda: text(dated("%Y-%m-%dT00:00:00Z")),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("way", SAVED)
@@ -226,12 +230,18 @@ def test_a_file_with_no_header_has_numbered_columns():
         (lambda: spliced("C9,31,12x,basic,yes,2021-05-05,3,No"), "line 101: '12x' in column 'rate' is not a finite"),
         (lambda: spliced("C9,31,inf,basic,yes,2021-05-05,3,No"), "line 101: 'inf'"),
         (lambda: spliced('C9,31,"1,5",basic,yes,2021-05-05,3,No'), "line 101: '1,5'"),
-        (lambda: spliced("C9,31,1,basic,yes,2021-02-30,3,No"), "line 101: '2021-02-30' in column 'joined' is not a date"),
+        (
+            lambda: spliced("C9,31,1,basic,yes,2021-02-30,3,No"),
+            "line 101: '2021-02-30' in column 'joined' is not a date",
+        ),
         (lambda: spliced('C9,31,1,"basic,yes,2021-05-05,3,No'), "line 101: a quote is opened"),
         (lambda: spliced('C9,31,1,basic,yes,2021-05-05,3,"No'), "line 101: a quote is opened"),
         (lambda: spliced(*["C9,31,1,basic"] * 9), "the header has 8 cells, but line 101 has 4"),
         (lambda: text(dated("01/%m/%Y")), "Set data.dayfirst"),
-        (lambda: "a;churn\n" + "".join(f"{n}.{n:03d};{n % 2}\n" for n in range(1, 50)), "line 2: '1.001' in column 'a' could"),
+        (
+            lambda: "a;churn\n" + "".join(f"{n}.{n:03d};{n % 2}\n" for n in range(1, 50)),
+            "line 2: '1.001' in column 'a' could",
+        ),
         (lambda: text().replace("churn", "Churned"), "Did you mean 'Churned'?"),
         (lambda: text(customers().assign(churn="No")), "nothing to learn"),
         (lambda: text(customers().assign(churn=lambda f: f.customer_id)), "Is it the right column?"),
@@ -241,7 +251,7 @@ def test_a_file_with_no_header_has_numbered_columns():
         (lambda: ("город,churn\n" + "Это длинное название города,да\n" * 50).encode("cp1251"), "data.encoding"),
         (lambda: (",".join(f"c{n}" for n in range(10_001)) + "\n") * 2, "the limit is 10,000"),
     ],
-)  # fmt: skip
+)
 def test_what_cannot_be_read_is_named(content, words):
     content = content()
     Path("t.csv").write_bytes(content.encode() if isinstance(content, str) else content)

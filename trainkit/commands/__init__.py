@@ -24,6 +24,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"trainkit {command}", description=COMMANDS[command], allow_abbrev=False, add_help=add_help)
 
     def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: --") and self.prog.endswith(("train", "check")):
+            message += ". Settings are written KEY=VALUE, as in epochs=3"
         raise Mistake(f"{message}. See `{self.prog} --help`.")
 
     def add_trust(self) -> None:

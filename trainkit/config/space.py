@@ -78,7 +78,7 @@ class Plan:
         ends |= {
             key: [values[0], values[-1]]
             for key, values in ends.items()
-            if key == "seed" or len(values) > 50 and self.method != "grid"
+            if key == "seed" or (len(values) > 50 and self.method != "grid")
         }
         if self.method == "grid":
             ends |= {"seed": self.seeds[:1]} if self.seeds else {}
@@ -157,7 +157,8 @@ def _space(swept: dict[str, Override], composer: Composer) -> dict[str, Values]:
         )
     problems, space = Problems(), {}
     for key, override in swept.items():
-        values = space[key] = (override.space or {}) | {"prefix": override.prefix, "group": composer.is_group(override)}
+        values: Values = {**(override.space or {}), "prefix": override.prefix, "group": composer.is_group(override)}
+        space[key] = values
         if "glob" in values:
             values["choices"] = values.pop("glob").filter(composer.options(key)) if values["group"] else []
         if "choices" in values:
@@ -176,9 +177,7 @@ def _refuse_unfit(plan: Plan, config: Config, swept: dict[str, Override]) -> Non
         problems.append("a sweep gives each trial one device, so device.count and device.nodes must be 1.")
     if plan.method == "grid":
         for key in (key for key, values in plan.space.items() if "low" in values):
-            problems.append(
-                f"'{key}' is an interval ({swept[key].origin}), which a grid cannot list. Add sweep=tpe or sweep=random."
-            )
+            problems.append(f"'{key}' is an interval ({swept[key].origin}), which a grid cannot list. Add sweep=tpe.")
         if not problems and plan.size > MAX_GRID:
             problems.append(
                 f"the grid has {plan.size:,} points, and the limit is {MAX_GRID:,}. Use sweep=tpe or sweep=random."

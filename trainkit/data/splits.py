@@ -36,9 +36,10 @@ class Splitter:
         shares = {name: default if share is None else share for name, share in given.items() if name in held_out}
         if sum(shares.values()) >= 1:
             raise Mistake("data.val_size and data.test_size leave no rows to train on. Lower them.")
-        _, first, group_of, sizes = np.unique(
-            np.arange(count) if groups is None else groups, return_index=True, return_inverse=True, return_counts=True
-        )
+        first = group_of = np.arange(count)
+        sizes = np.ones(count, int)
+        if groups is not None:
+            _, first, group_of, sizes = np.unique(groups, return_index=True, return_inverse=True, return_counts=True)
         random = np.random.default_rng(self.split_seed)
         order = np.arange(len(sizes))[::-1] if in_order else random.permutation(len(sizes))
         strata = np.zeros(len(sizes), int) if labels is None or in_order else labels[first]

@@ -99,7 +99,7 @@ def fused_chains(model: nn.Module, rows: int) -> set[str]:
     from trainkit.fast.patterns import rewrite
 
     cpu = this_cpu()
-    traced = cpu and rewrite(model, cpu, rows)
+    traced = rewrite(model, cpu, rows) if cpu else None
     return set() if traced is None else {type(module).__name__ for module in traced.modules()}
 
 

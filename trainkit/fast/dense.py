@@ -10,7 +10,7 @@ from trainkit.fast import compiled
 from trainkit.fast.compiled import Compiled, Fused
 from trainkit.fast.dense_kernels import Layer, Stack
 
-# Between these, the kernels beat a BLAS call for each product: above, they leave the cache; below, calling them costs more.
+# The kernels beat BLAS between these. Above, they leave the cache; below, calling them costs more than they save.
 MOST_WEIGHTS, MOST_ROWS = 1 << 18, 2048
 LEAST_WORK = 500_000  # multiply-adds in a forward pass
 
@@ -67,7 +67,10 @@ class DenseChain(Fused):
         )
 
     def describe(self, x: Tensor) -> Stack | None:
-        layers = [Layer(*reversed(linear.weight.shape), linear.bias is not None, *rest) for linear, *rest in self.links]
+        layers = [
+            Layer(linear.weight.shape[1], len(linear.weight), linear.bias is not None, relu, dropout)
+            for linear, relu, dropout in self.links
+        ]
         fits = x.ndim == 2 and [x.shape[1], *(layer.outs for layer in layers[:-1])] == [layer.ins for layer in layers]
         return Stack(tuple(layers), x.requires_grad) if fits and self.is_worthwhile(len(x)) else None
 

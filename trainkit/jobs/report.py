@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from trainkit import console
-from trainkit.config.build import label
+from trainkit.config.parts import label
 from trainkit.config.stored import storable
 from trainkit.config.tree import COMPONENTS, Config, flatten
 from trainkit.files import shown

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
-from trainkit.config.build import label
+from trainkit.config.parts import label
 from trainkit.config.stored import foreign_targets, storable
 from trainkit.config.tree import COMPONENTS, Config
 from trainkit.files import write, write_json

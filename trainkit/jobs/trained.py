@@ -10,8 +10,8 @@ import torch
 
 from trainkit import console
 from trainkit.config import stored
-from trainkit.config.build import build_predictor, load_data
 from trainkit.config.overrides import Override
+from trainkit.config.parts import build_predictor, load_data
 from trainkit.config.tree import Config
 from trainkit.config.usercode import importable
 from trainkit.data.dataset import Inputs

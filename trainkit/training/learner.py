@@ -17,6 +17,7 @@ from trainkit.data.seeds import derive, seed_globals
 from trainkit.errors import Interrupted
 from trainkit.processes import Stop
 from trainkit.training import metrics, ranking, speed
+from trainkit.training.predictor import Scored
 from trainkit.training.reporter import Reporter
 from trainkit.training.setup import Setup
 from trainkit.training.state import State
@@ -40,7 +41,6 @@ class Learner(pl.LightningModule):
         self.batches = setup.batches()
         self.run_step = speed.speed_up(setup, state, reporter.note)
         self.losses: list[Tensor] = []  # of steps that are not booked yet, still on the device
-        self.scored: list[Pair] = []
         self.clock = Clock()
         # With nothing to validate and nobody watching, epochs of one chunk can share a call as steps do.
         unwatched = not (setup.step_by_step or setup.trainer or "val" in setup.data.splits)
@@ -102,16 +102,16 @@ class Learner(pl.LightningModule):
     def on_validation_start(self) -> None:
         self._lap()
         self.parts.ranks.share_buffers(self.model)
+        self.scored = Scored(len(self.parts.data.splits["val"]))
 
     def validation_step(self, batch: Pair, index: int) -> Tensor:
         output = self.parts.predictor.output(batch[0], self.state.step.forward)
-        self.scored.append((output, batch[1]))
+        self.scored.add(output, batch[1])
         return output
 
     def on_validation_epoch_end(self) -> None:
-        scored, self.scored = self.scored, []
         if not self.trainer.sanity_checking:
-            self._judge("val", scored)
+            self._judge("val", *self.scored.pair())
 
     def on_validation_end(self) -> None:
         self.clock.started = time.monotonic()
@@ -194,17 +194,15 @@ class Learner(pl.LightningModule):
         """Scores a split outside Lightning's validation loop."""
         self.parts.ranks.share_buffers(self.model)
         modes = [(module, module.training) for module in self.model.modules()]
-        self.model.eval()
-        self._judge(split, [(self.parts.predictor.output(x), y) for x, y in self._scoring(split)])
+        self._judge(split, *self.parts.predictor.outputs(self._scoring(split)))
         for module, training in modes:
             module.training = training
 
-    def _judge(self, split: str, scored: list[Pair]) -> None:
+    def _judge(self, split: str, output: Tensor, y: Tensor) -> None:
         progress, setup = self.progress, self.parts
         if setup.ranks.world > 1:
-            everyone = setup.ranks.gather([(output.cpu(), y.cpu()) for output, y in scored])
-            scored = [(output.to(setup.device), y) for share in everyone for output, y in share]
-        output, y = map(torch.cat, zip(*scored))
+            outputs, ys = zip(*setup.ranks.gather((output.cpu().clone(), y.cpu().clone())))
+            output, y = torch.cat(outputs).to(setup.device), torch.cat(ys)
         loss_only = split == "train" and setup.monitor == "train/loss"
         scores = metrics.score(setup.predictor.objective, output, y, split, loss_only)
         if not math.isfinite(scores[f"{split}/loss"]):

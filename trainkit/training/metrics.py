@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torchmetrics.functional.classification import binary_auroc
 
 from trainkit.data.description import Description
 from trainkit.training.objective import Objective
@@ -33,8 +32,17 @@ def _of_classes(probabilities: Tensor, y: Tensor) -> dict[str, Tensor]:
     hits, guessed, true = (torch.bincount(v, minlength=count).double() for v in (y[guess == y], guess, y))
     scores["f1"] = (2 * hits / (guessed + true)).nanmean()
     if count == 2:
-        scores["auroc"] = binary_auroc(probabilities[:, 1], y, validate_args=False)
+        scores["auroc"] = _auroc(probabilities[:, 1], y)
     return scores
+
+
+def _auroc(scores: Tensor, y: Tensor) -> Tensor:
+    """How often a positive row outranks a negative one. Importing torchmetrics would double `evaluate`'s time."""
+    negatives, positives = scores[y == 0].sort().values, scores[y == 1]
+    if not len(negatives) or not len(positives):
+        return torch.tensor(0.5)
+    below, not_above = (torch.searchsorted(negatives, positives, side=side) for side in ("left", "right"))
+    return (below + not_above).double().mean() / (2 * len(negatives))
 
 
 def _of_values(predicted: Tensor, y: Tensor) -> dict[str, Tensor]:

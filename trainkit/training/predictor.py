@@ -1,6 +1,6 @@
 """A model with its preprocessing and its objective: raw rows in, outputs and scores out."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from math import prod
@@ -15,6 +15,27 @@ from trainkit.data.preprocess import Preprocess
 from trainkit.training import devices
 from trainkit.training.metrics import score
 from trainkit.training.objective import Objective
+
+
+class Scored:
+    """Collects outputs and targets in one block each.
+
+    Small tensors kept between large batches would stop the allocator from reusing those batches' memory, which would
+    then grow with the split.
+    """
+
+    def __init__(self, most: int) -> None:
+        self.most, self.count = most, 0
+        self.blocks: list[Tensor] = []
+
+    def add(self, *pair: Tensor) -> None:
+        self.blocks = self.blocks or [part.new_empty(self.most, *part.shape[1:]) for part in pair]
+        for block, part in zip(self.blocks, pair):
+            block[self.count : self.count + len(part)] = part
+        self.count += len(pair[0])
+
+    def pair(self) -> Pair:
+        return self.blocks[0][: self.count], self.blocks[1][: self.count]
 
 
 @dataclass
@@ -48,7 +69,7 @@ class Predictor:
 
     def scoring(self, split: Split, rank: int = 0, world: int = 1) -> Scoring:
         # With no gradients to keep, small inputs can go through many more at a time.
-        rows = min(max((1 << 18) // prod(self.description.in_shape), self.batch_size), 16 * self.batch_size)
+        rows = max(min((1 << 18) // prod(self.description.in_shape), 16 * self.batch_size, 1024), self.batch_size)
         return Scoring(split, self.inputs, rows, rank, world)
 
     def output(self, x: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
@@ -59,11 +80,13 @@ class Predictor:
             return self.objective.shaped((forward or self.model)(x), len(x)).to(self.dtype)
 
     @torch.no_grad()
-    def outputs(self, batches: Iterable[Pair]) -> Pair:
+    def outputs(self, batches: Scoring) -> Pair:
         """The outputs for all of `batches`, and their targets."""
         self.model.eval()
-        outputs, targets = zip(*((self.output(x), y) for x, y in batches))
-        return torch.cat(outputs), torch.cat(targets)
+        scored = Scored(len(batches.split))
+        for x, y in batches:
+            scored.add(self.output(x), y)
+        return scored.pair()
 
     def answers(self, split: Split) -> Pair:
         """Probabilities or values for a split, and its targets, on the CPU."""

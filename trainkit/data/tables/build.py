@@ -13,14 +13,14 @@ from trainkit.data.description import FEW, MAX_CLASSES, REGRESSION, Description
 from trainkit.data.preprocess import needs_double, soft_clip
 from trainkit.data.splits import Splitter
 from trainkit.data.tables import report
-from trainkit.data.tables.columns import EMPTY, ID, LABELS, Column, Reader, is_id, is_whole
+from trainkit.data.tables.columns import EMPTY, ID, LABELS, Column, Reader, by_rows, each_column, is_id, is_whole
 from trainkit.data.tables.encode import encode
 from trainkit.data.tables.files import read_file
 from trainkit.data.tables.sheet import Reading
 from trainkit.errors import Mistake, Problems
 
 MOST_LEVELS = 200  # of one category column: rarer values count as unseen
-FIT_ROWS = 100_000  # quartiles are taken from at most this many training rows
+FIT_ROWS = 50_000  # quartiles are taken from at most this many training rows
 QUANTILES = 33
 FEWEST_DISTINCT_ROWS = 30
 
@@ -141,32 +141,25 @@ def read_features(
     reader: Reader, names: list[str], kinds: dict[str, str], left_out: dict[str, str]
 ) -> tuple[list[Column], dict[str, np.ndarray]]:
     """The usable columns, and their values by input name. The others are added to `left_out`, with the reason."""
-    problems, columns, values = Problems(), [], {}
-    counters = {}
-    for name in (name for name in names if name not in left_out):
-        with problems.collect():
-            kind = kinds.get(name) or reader.infer(name)
-            useless = kind if kind == EMPTY else kind == "category" and name not in kinds and reader.useless_text(name)
-            if useless:
-                left_out[name] = useless
-            elif kind in LABELS:
-                column, values[name], _ = reader.label_column(name, boolean=kind == "boolean")
-                columns.append(column)
-            else:
-                found = reader.values(column := Column(name, kind))
-                if kind == "number" and name not in kinds and is_id(name, found[name]):
-                    left_out[name], counters[name] = ID, found[name]
-                    continue
-                column.parts = [input_name.rpartition(".")[2] for input_name in found if kind == "date"]
-                columns.append(column)
-                values |= found
-    problems[5:] = []
-    problems.report()
-    if not columns:  # x = 1, 2, 3 is a fair input when it is the only one
-        for name in counters:
-            del left_out[name]
-        return [Column(name, "number") for name in counters], counters
-    return columns, values
+
+    def read(name: str) -> tuple[Column, dict[str, np.ndarray], str | None]:
+        column = Column(name, kinds.get(name) or reader.infer(name))
+        guessed_category = column.type == "category" and name not in kinds
+        if useless := EMPTY if column.type == EMPTY else guessed_category and reader.useless_text(name):
+            return column, {}, useless
+        if column.type in LABELS:
+            column, codes, _ = reader.label_column(name, boolean=column.type == "boolean")
+            return column, {name: codes}, None
+        found = reader.values(column)
+        column.parts = [key.rpartition(".")[2] for key in found if column.type == "date"]
+        return column, found, ID if column.type == "number" and name not in kinds and is_id(name, found[name]) else None
+
+    results = each_column(read, [name for name in names if name not in left_out])
+    if all(reason for *_, reason in results):  # x = 1, 2, 3 is a fair input when it is the only one
+        results = [(column, found, None if found else reason) for column, found, reason in results]
+    left_out |= {column.name: reason for column, _, reason in results if reason}
+    kept = [(column, found) for column, found, reason in results if not reason]
+    return [column for column, _ in kept], {name: values for _, found in kept for name, values in found.items()}
 
 
 def grouping(
@@ -192,12 +185,12 @@ def grouping(
         return groups[kept], [f"split by {split}, on {by}"]
 
     digest = np.zeros(len(kept), np.uint64)
-    for column in values:
+    for count, column in enumerate(values, 1):
         digest = (digest ^ (column + 0.0).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
         digest ^= digest >> np.uint64(29)
+        if count in (4, len(values)) and np.diff(np.sort(digest)).all():  # a few columns often tell all rows apart
+            return None, []
     _, first, inverse = np.unique(digest, return_index=True, return_inverse=True)
-    if len(first) == len(kept):
-        return None, []
     if len(first) < FEWEST_DISTINCT_ROWS and 2 * len(first) < len(kept):
         return None, [f"only {len(first)} rows differ, so repeats count as separate observations"]
     return first[inverse], [f"{len(kept) - len(first):,} duplicate rows stay in the same split as their twins"]
@@ -225,7 +218,7 @@ def fit(
                 column = replace(column, levels=[column.levels[index] for index in seen])
                 description.levels.append(len(seen))
         else:
-            varying = [name for name in column.inputs if fit_numbers(description, values[name][train])]
+            varying = [name for name in column.inputs if fit_numbers(description, values[name], train)]
             raw += [values.pop(name) for name in varying]
             column = replace(column, parts=[part for part in column.parts if f"{column.name}.{part}" in varying])
         if varying:
@@ -234,19 +227,21 @@ def fit(
             left_out[column.name] = "constant"
     description.raw_shape = [len(raw)]
     description.raw_dtype = "float64" if needs_double(description.center, description.scale) else "float32"
-    return np.array(raw, description.raw_dtype).T.copy()
+    return by_rows(raw, description.raw_dtype)
 
 
-def fit_numbers(description: Description, values: np.ndarray) -> bool:
+def fit_numbers(description: Description, values: np.ndarray, train: np.ndarray) -> bool:
     """Adds one input's median and robust spread, unless it is constant. A gap is filled with that median."""
-    gaps = np.isnan(values)
-    present = values[~gaps] if gaps.any() else values
-    if not len(present) or (present.min() == present.max() and not gaps.any()):
+    has_gaps = bool(np.isnan(values)[train].any())
+    sample = values[train[:: len(train) // FIT_ROWS + 1]]
+    if not np.fmax.reduce(sample) > np.fmin.reduce(sample):  # only all of the rows can show that it is constant
+        sample = values[train]
+    sample = np.sort(sample[~np.isnan(sample)])
+    if not len(sample) or (sample[0] == sample[-1] and not has_gaps):
         return False
-    sample = np.sort(present[:: len(present) // FIT_ROWS + 1])
     low, middle, high = np.quantile(sample, [0.25, 0.5, 0.75])
-    scale = float(high - low or present.std() or 1)
-    if gaps.any():
+    scale = float(high - low or sample.std() or 1)
+    if has_gaps:
         description.gaps.append(len(description.center))
     description.center.append(float(middle))
     description.scale.append(scale)

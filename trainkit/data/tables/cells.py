@@ -118,8 +118,9 @@ class Cells:
 
     def distinct(self, keep_na: bool = False) -> tuple[np.ndarray, pa.Array]:
         """Each row's index into the distinct texts, or -1; and those texts."""
-        encoded = self.text(keep_na=keep_na).combine_chunks().dictionary_encode()
-        return to_numpy(encoded.indices.fill_null(-1)), encoded.dictionary
+        raw = self.column.cast(pa.string()).dictionary_encode().combine_chunks()
+        clean = self.text(raw.dictionary, keep_na).dictionary_encode()  # far fewer cells to trim
+        return to_numpy(clean.indices.take(raw.indices).fill_null(-1)), clean.dictionary
 
     def labels(self, keep_na: bool) -> Labels:
         codes, texts = self.distinct(keep_na)

@@ -2,8 +2,11 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import numpy as np
 import pyarrow.compute as pc
@@ -12,8 +15,11 @@ from trainkit.data.description import FEW
 from trainkit.data.tables import dates
 from trainkit.data.tables.cells import Cells, label_key, label_style
 from trainkit.data.tables.sheet import Reading, Sheet
-from trainkit.errors import Mistake
+from trainkit.errors import Mistake, Problems
+from trainkit.processes import usable_cores
 
+T = TypeVar("T")
+R = TypeVar("R")
 MAX_CATEGORIES = 100_000
 LABELS = ("category", "boolean")
 ID, FREE_TEXT, EMPTY = "id", "free text", "empty"
@@ -82,6 +88,8 @@ class Reader:
 
     def useless_text(self, name: str) -> str | None:
         cells = self.cells[name]
+        if len(set(cells.sample.to_pylist())) <= min(FEW, len(cells.sample) / 8):
+            return None
         present = cells.text().drop_null()
         distinct = pc.count_distinct(present).as_py()
         words = np.mean([len(text.split()) for text in cells.sample.to_pylist()])
@@ -173,6 +181,26 @@ class Reader:
                 f"{self.sheet.where(rows[0])}: '{cell}' in column '{name}' is not {what}{more}. Correct it, "
                 f"add it to data.missing if it stands for a missing value, or set the column's type in data.types."
             )
+
+
+def each_column(read: Callable[[T], R], columns: Iterable[T]) -> list[R]:
+    """Reads columns side by side, since Arrow and NumPy let go of the GIL. Names the first few that cannot be read."""
+    problems, results = Problems(), []
+    with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
+        for future in [pool.submit(read, column) for column in columns]:
+            with problems.collect():
+                results.append(future.result())
+    Problems(problems[:5]).report()
+    return results
+
+
+def by_rows(columns: list[np.ndarray], dtype: str) -> np.ndarray:
+    """(rows, columns), put together a cache-sized block at a time."""
+    x = np.empty((len(columns[0]) if columns else 0, len(columns)), dtype)
+    with np.errstate(over="ignore"):  # beyond float32 is as far out as preprocessing lets any value count
+        for start in range(0, len(x), 2000):
+            x[start : start + 2000] = np.array([column[start : start + 2000] for column in columns], dtype).T
+    return x
 
 
 def _by_value(key: str) -> tuple[int, float, str]:

@@ -10,10 +10,10 @@ import pyarrow.compute as pc
 
 from trainkit.data.dataset import Inputs
 from trainkit.data.description import Description
-from trainkit.data.tables.columns import LABELS, Column, Reader
+from trainkit.data.tables.columns import LABELS, Column, Reader, by_rows, each_column
 from trainkit.data.tables.files import from_memory, read_file
 from trainkit.data.tables.sheet import Reading, Sheet
-from trainkit.errors import Mistake, Problems, listing
+from trainkit.errors import Mistake, listing
 
 
 def encode(description: Description, source: Any, labelled: bool) -> Inputs:
@@ -26,31 +26,26 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
     if not len(sheet.lines):
         raise Mistake(f"{sheet.name} has no rows.")
     separator, habit = stored["habit"]
-    reader, problems = Reader(sheet, reading, habit if separator == sheet.separator else None), Problems()
+    reader, notes = Reader(sheet, reading, habit if separator == sheet.separator else None), list(sheet.notes)
 
-    x = np.empty((description.raw_shape[0], len(sheet.lines)), description.raw_dtype)
-    inputs, notes = iter(x), list(sheet.notes)
-    for column in columns:
-        with problems.collect():
-            name = sheet.require(column.name)
-            found = [reader.codes(column, name)] if column.type in LABELS else reader.values(column, name).values()
-            for values in found:
-                next(inputs)[:] = np.clip(values, -1e38, 1e38) if x.dtype == np.float32 else values
-            if column.type in LABELS and (unseen := int(np.sum(values < 0))):
-                notes.append(f"{name}: {unseen:,} of {len(values):,} rows have a value that training did not see")
-    if labelled:
-        with problems.collect():
-            y = _targets(description, reader)
-    problems[5:] = []
-    problems.report()
+    def read(column: Column) -> list[np.ndarray]:
+        name = sheet.require(column.name)
+        return [reader.codes(column, name)] if column.type in LABELS else list(reader.values(column, name).values())
+
+    found = each_column(read, columns)
+    for column, (codes, *_) in zip(columns, found):
+        if column.type in LABELS and (unseen := int(np.sum(codes < 0))):
+            notes.append(f"{column.name}: {unseen:,} of {len(codes):,} rows have a value that training did not see")
+    x = by_rows([values for inputs in found for values in inputs], description.raw_dtype)
 
     if labelled:
+        y = _targets(description, reader)
         kept = y >= 0 if description.classes else ~np.isnan(y).any(1)
         if not kept.any():
             raise Mistake(f"{sheet.name} has no row with a target.")
         notes += [f"dropped {np.sum(~kept):,} rows with no target"] * (not kept.all())
-        return Inputs(np.ascontiguousarray(x.T[kept]), y[kept], notes=notes)
-    result = Inputs(x.T.copy(), notes=notes)
+        return Inputs(x[kept], y[kept], notes=notes)
+    result = Inputs(x, notes=notes)
     # A line that could not be read keeps its place, so that the answers still line up with the input.
     result.blanks = np.searchsorted(sheet.lines, sheet.broken).tolist()
     if id_name := stored["id"] and sheet.find(stored["id"]):

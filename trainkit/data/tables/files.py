@@ -5,9 +5,9 @@ import functools
 import io
 import re
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import charset_normalizer
 import numpy as np
@@ -39,11 +39,10 @@ def read_file(path: Path, reading: Reading, expected: Sequence[str]) -> Sheet:
             return _parquet(path)
         if path.suffix.lower() in WORKBOOKS:
             content = _workbook(path, reading.sheet)
-            sheet = read_text(path.name, lambda: io.BytesIO(content), "utf_8", expected, separators=",")
+            sheet = read_text(path.name, lambda: pa.BufferReader(content), "utf_8", expected, separators=",")
             sheet.unit = "row"
             return sheet
-        opener: Callable[[], BinaryIO] = functools.partial(path.open, "rb")  # type: ignore[assignment]
-        return read_text(path.name, opener, reading.encoding or _encoding(path), expected)
+        return read_text(path.name, lambda: pa.OSFile(str(path)), reading.encoding or _encoding(path), expected)
     except (UnicodeError, LookupError) as error:
         raise Mistake(f"cannot decode {path.name}: {error}. Set data.encoding to the one it was saved in.") from None
     except (OSError, pa.ArrowException, csv.Error) as error:

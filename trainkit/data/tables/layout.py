@@ -1,12 +1,13 @@
 """Judges which lines of a text table are data: finds the separator and the header, and sets the rest aside."""
 
 import csv
+import functools
 import io
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -83,7 +84,7 @@ def split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
 
 
 def read_text(
-    name: str, opener: Callable[[], BinaryIO], encoding: str, expected: Sequence[str], separators: str = SEPARATORS
+    name: str, opener: Callable[[], pa.NativeFile], encoding: str, expected: Sequence[str], separators: str = SEPARATORS
 ) -> Sheet:
     def text() -> io.TextIOWrapper:
         return io.TextIOWrapper(opener(), "utf_8_sig" if encoding == "utf_8" else encoding)
@@ -109,11 +110,9 @@ def read_text(
         # Arrow knows neither runs of spaces nor a space before a quote.
         with text() as file, io.StringIO() as rewritten:
             csv.writer(rewritten, delimiter="\t").writerows(split(file, separator))
-            source, encoding, separator = io.BytesIO(rewritten.getvalue().encode()), "utf_8", "\t"
-    else:
-        source = opener()  # type: ignore[assignment]
-    with source:
-        table, lines, odd = _parse(source, encoding, separator, len(names), skipped)
+            content = rewritten.getvalue().encode()
+        opener, encoding, separator = functools.partial(pa.BufferReader, content), "utf_8", "\t"
+    table, lines, odd = _parse(opener, encoding, separator, len(names), skipped)
 
     sheet = Sheet(name, {}, lines, separator=layout.separator, headed=header is not None)
     named = max((index for index, cell in enumerate(header or names, 1) if cell.strip()), default=0)
@@ -134,7 +133,7 @@ def read_text(
 
 
 def _parse(
-    source: BinaryIO, encoding: str, separator: str, width: int, skipped: int
+    source: Callable[[], pa.NativeFile], encoding: str, separator: str, width: int, skipped: int
 ) -> tuple[pa.Table, np.ndarray, dict[int, str]]:
     """All cells as text, each row's line, and the lines that have another number of cells."""
     odd: dict[int, str] = {}
@@ -144,17 +143,16 @@ def _parse(
         return "skip"
 
     names = [str(index) for index in range(width)]
-    table = arrow_csv.read_csv(
-        source,
-        # On one thread, because only then does Arrow know a row's number.
-        arrow_csv.ReadOptions(use_threads=False, column_names=names, encoding=encoding, block_size=16 << 20),
-        arrow_csv.ParseOptions(
-            delimiter=separator, newlines_in_values=True, ignore_empty_lines=False, invalid_row_handler=set_aside
-        ),
-        arrow_csv.ConvertOptions(
-            column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-        ),
+    parsing = arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False)
+    as_text = arrow_csv.ConvertOptions(
+        column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
     )
+    reading = arrow_csv.ReadOptions(column_names=names, encoding=encoding, block_size=4 << 20)
+    try:
+        table = arrow_csv.read_csv(source(), reading, parsing, as_text)
+    except pa.ArrowInvalid:  # there are odd lines, and Arrow knows their numbers only when it reads on one thread
+        reading.use_threads, parsing.invalid_row_handler = False, set_aside
+        table = arrow_csv.read_csv(source(), reading, parsing, as_text)
     lines = np.delete(np.arange(1, len(table) + len(odd) + 1), np.array(list(odd), int) - 1)
     above = int(np.searchsorted(lines, skipped, "right"))
     if len(table) and (table.column(width - 1)[-1].as_py() or "").count("\n") > 1:
