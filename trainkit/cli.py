@@ -1,6 +1,7 @@
 """The program: picks a command, and turns how it ends into a message and an exit status."""
 
 import importlib
+import io
 import os
 import signal
 import sys
@@ -42,4 +43,6 @@ def _terminate(number: int, frame: object) -> NoReturn:
 
 def main() -> NoReturn:
     signal.signal(signal.SIGTERM, _terminate)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
     sys.exit(run(sys.argv[1:]))

@@ -22,7 +22,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainkit.config import overrides, stored
 from trainkit.config.overrides import Override
-from trainkit.config.sources import HOME, ROOT_CONFIG, ExperimentSource, YamlSource, provider, root_values, shipped
+from trainkit.config.sources import HOME, ROOT_CONFIG, SUFFIXES, ExperimentSource, YamlSource, provider, root_values, shipped
 from trainkit.config.tree import COMPONENTS, GROUPS, Config, Values, flatten
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, import_extra, suggest
@@ -107,7 +107,7 @@ class Composer:
             with problems.collect():
                 if override.key == "experiment" and override.value is None:
                     continue
-                if override.key == "experiment" and re.search(r"\.ya?ml$", str(override.value)):
+                if override.key == "experiment" and str(override.value).endswith(SUFFIXES):
                     file = Path(override.value).expanduser().absolute()
                     files = [file.parent] if file.is_file() else []
                     selections.append(f"experiment='{file.stem}'" if files else self._selection(override))

@@ -20,6 +20,7 @@ _PACKAGE = Path(__file__).parent.parent
 # In a checkout the folders lie beside the package. Found from here, because an editable install has a stale copy.
 HOME = _PACKAGE if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent
 ROOT_CONFIG = "trainkit"
+SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_NODES = 100_000  # after aliases are expanded
 # Names of files, columns and classes: `no` and `010` mean themselves.
@@ -98,7 +99,7 @@ class YamlSource(ConfigSource):
 
     def file(self, config_path: str) -> Path | None:
         place = self.place(re.sub(r"\.ya?ml$", "", config_path))
-        files = [Path(f"{place}{suffix}") for suffix in (".yaml", ".yml")] if place else []
+        files = [Path(f"{place}{suffix}") for suffix in SUFFIXES] if place else []
         return next((file for file in files if file.is_file()), None)
 
     def load_config(self, config_path: str) -> ConfigResult:
@@ -134,7 +135,7 @@ class YamlSource(ConfigSource):
         entries = [path for path in place.iterdir() if not path.name.startswith(".")] if place else []
         groups = [path.name for path in entries if path.is_dir() and results_filter != ObjectType.CONFIG]
         files = [
-            path.stem for path in entries if path.suffix in (".yaml", ".yml") and results_filter != ObjectType.GROUP
+            path.stem for path in entries if path.suffix in SUFFIXES and results_filter != ObjectType.GROUP
         ]
         return sorted({*groups, *files})
 
