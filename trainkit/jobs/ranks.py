@@ -25,6 +25,12 @@ T = TypeVar("T")
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
+class Srun(SLURMEnvironment):
+    @staticmethod
+    def _validate_srun_variables() -> None:
+        """Lightning refuses `srun -n`, which trainkit's own count of the ranks has no trouble with."""
+
+
 def world_size(config: Config) -> int:
     return config["device"]["count"] * config["device"]["nodes"]
 
@@ -34,7 +40,7 @@ def launcher(config: Config) -> ClusterEnvironment | None:
         return TorchElasticEnvironment()
     # A batch script that calls trainkit once, with no srun, has SLURM's variables too.
     if world_size(config) > 1 and int(os.environ.get("SLURM_STEP_NUM_TASKS", 1)) > 1:
-        return SLURMEnvironment(auto_requeue=False)
+        return Srun(auto_requeue=False)
     return None
 
 

@@ -1,5 +1,6 @@
 """Sends a sweep's workers to SLURM through submitit, with the options of Hydra's launcher plugin."""
 
+import logging
 import math
 import signal
 import time
@@ -91,6 +92,9 @@ def run_on_cluster(
     except (RuntimeError, OSError) as error:
         raise RunFailed(f"cannot submit to {kind}: {str(error).strip()}") from None
     console.say(f"submitted {len(jobs)} jobs; their logs are in {shown(folder.path / '.submitit')}")
+    log = logging.getLogger("submitit")  # on a cluster with no accounting, it warns at every look at a job
+    level = log.level
+    log.setLevel(logging.ERROR)
     try:
         while not all(job.done() for job in jobs):
             if stop.signal:
@@ -100,3 +104,4 @@ def run_on_cluster(
     finally:
         for job in (job for job in jobs if not job.done()):
             job.cancel(check=False)
+        log.setLevel(level)
