@@ -126,6 +126,8 @@ def start(config: Config, folder: RunFolder, options: Options) -> None:
                 elif child not in ended:
                     stack.close()
                     reason = f"rank {children.index(child)} {ending(message['exit'])}"
+                    # A rank that failed for a reason of its own, such as memory, takes the others down with it.
+                    reason = next((end["error"].rstrip(".") for end in ended.values() if "error" in end), reason)
                     folder.mark("failed", reason)
                     raise RunFailed(f"{reason}, so the run has stopped. `trainkit resume` continues it.")
                 if message.get("error") and child is children[0]:

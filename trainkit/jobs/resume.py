@@ -47,6 +47,7 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
         # The same speed-ups give the same bits. Another device needs its own.
         moved = record["device"] != devices.describe(setup.device) or {"threads", "device.count"} & set(changes)
         setup.speed = speed.choose(setup, options.cores_each(config)) if moved else record["speed"]
+        setup.speed["threads"] = setup.threads or min(setup.speed["threads"], options.cores)  # on a smaller machine
         if not checkpoint:
             start_from_init(config, setup)
         with options.stop.on_signals():
