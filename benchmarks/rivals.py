@@ -54,13 +54,12 @@ def tutorial(work):
     return loop(work, work["model"], lambda: ((x.to(work["device"]), y.to(work["device"])) for x, y in loader))
 
 
-def in_memory(work, layout=torch.contiguous_format):
+def in_memory(work):
     x, y = scaled(work["raw"], work["scaling"]).to(work["device"]), work["y"].to(work["device"])
     if len(y) <= work["batch"]:
         return lambda: [(x, y)]
     return lambda: (
-        (x.index_select(0, rows).to(memory_format=layout), y[rows])
-        for rows in torch.randperm(len(y), device=x.device).split(work["batch"])
+        (x.index_select(0, rows), y[rows]) for rows in torch.randperm(len(y), device=x.device).split(work["batch"])
     )
 
 
@@ -69,11 +68,11 @@ def plain(work):
 
 
 def tuned(work):
-    model, layout = work["model"], torch.channels_last if work["raw"].ndim == 4 else torch.contiguous_format
+    model = work["model"]
     if type(model).__name__ == "LeNet":
         model = TunedLeNet()
         model.load_state_dict(work["model"].state_dict())
-    return loop(work, model.to(memory_format=layout), in_memory(work, layout), fused=True)
+    return loop(work, model.to(memory_format=torch.channels_last), in_memory(work), fused=True)
 
 
 def lightning(work):

@@ -59,7 +59,7 @@ def overhead(given) -> None:
 
 
 def pruning(given) -> None:
-    search = ["-m", "experiment=lenet_search", *harness.fashion(given.fashion), "sweep.trials=32"]
+    search = ["-m", "experiment=lenet_search", *harness.fashion(given.fashion), "sweep.trials=32", "data.val_size=0.6"]
     rows = []
     for seed in range(3):
         found = {}
@@ -74,7 +74,9 @@ def pruning(given) -> None:
     rows.append(["mean", *(statistics.fmean(column) for column in list(zip(*rows))[1:])])
     header = ["seed", "pruned val/accuracy %", "unpruned", "points lost", "% of the steps"]
     harness.table(
-        "A 32-trial search, LeNet on Fashion-MNIST", header, [[row[0], *(f"{v:.2f}" for v in row[1:])] for row in rows]
+        "A 32-trial search, LeNet on 24,000 rows of Fashion-MNIST",
+        header,
+        [[row[0], *(f"{v:.2f}" for v in row[1:])] for row in rows],
     )
 
 

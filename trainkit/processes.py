@@ -61,12 +61,12 @@ class Child:
 
     def __init__(self, module: str, inbox: "queue.Queue[tuple[Child, Message]]", env: Mapping[str, str] = {}) -> None:
         read, write = os.pipe()
-        # A session of its own: Ctrl-C reaches the parent alone, which decides what its children do.
+        # It imports from where the parent does. Ctrl-C reaches the parent alone, which decides what its children do.
         self.process = subprocess.Popen(
             [sys.executable, "-P", "-m", module, str(os.getpid()), str(write)],
             stdin=subprocess.PIPE,
             pass_fds=[write],
-            env={**os.environ, **env},
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **env},
             start_new_session=True,
         )
         os.close(write)

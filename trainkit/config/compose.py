@@ -22,7 +22,16 @@ from omegaconf.errors import OmegaConfBaseException
 
 from trainkit.config import overrides, stored
 from trainkit.config.overrides import Override
-from trainkit.config.sources import HOME, ROOT_CONFIG, SUFFIXES, ExperimentSource, YamlSource, provider, root_values, shipped
+from trainkit.config.sources import (
+    HOME,
+    ROOT_CONFIG,
+    SUFFIXES,
+    ExperimentSource,
+    YamlSource,
+    provider,
+    root_values,
+    shipped,
+)
 from trainkit.config.tree import COMPONENTS, GROUPS, Config, Values, flatten
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, import_extra, suggest

@@ -134,9 +134,7 @@ class YamlSource(ConfigSource):
         place = self.place(config_path)
         entries = [path for path in place.iterdir() if not path.name.startswith(".")] if place else []
         groups = [path.name for path in entries if path.is_dir() and results_filter != ObjectType.CONFIG]
-        files = [
-            path.stem for path in entries if path.suffix in SUFFIXES and results_filter != ObjectType.GROUP
-        ]
+        files = [path.stem for path in entries if path.suffix in SUFFIXES and results_filter != ObjectType.GROUP]
         return sorted({*groups, *files})
 
 
