@@ -1,6 +1,7 @@
 """Which models get the speed-ups, and that they change no result."""
 
 import copy
+import functools
 import json
 import random
 import shutil
@@ -221,3 +222,17 @@ def test_a_schedule_that_moves_the_momentum_ends_the_graph(monkeypatch):
     replays = graph_on_the_cpu(monkeypatch)
     run = train(*GRAPHED, "schedule._target_=torch.optim.lr_scheduler.OneCycleLR", "schedule.max_lr=0.01")
     assert len(replays) == 1 and "more of the optimizer than its rate" in (run.path / "train.log").read_text()
+
+
+def test_a_compiled_model_trains_and_is_stored_as_the_plain_one(monkeypatch):
+    graphs = []
+
+    def backend(graph, inputs):  # Dynamo is real. Inductor would take longer than the rest of this file.
+        graphs.append(graph)
+        return graph.forward
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=backend))
+    run, plain = train(*TINY, "compile=true"), train(*TINY)
+    assert graphs
+    torch.testing.assert_close(weights(run), weights(plain))
+    assert run.evaluate()["test/loss"] == pytest.approx(plain.metrics["test/loss"])

@@ -230,7 +230,8 @@ def test_callbacks_see_every_step_and_can_log_and_stop():
 @pytest.mark.parametrize(
     ("option", "steps", "validations"),
     [("max_steps=30", 30, 2), ("limit_train_batches=5", 10, 2), ("val_check_interval=10", 46, 5),
-     ("check_val_every_n_epoch=5", 46, 1), ("num_sanity_val_steps=2", 46, 2), ("fast_dev_run=true", 1, 1)],
+     ("check_val_every_n_epoch=5", 46, 1), ("num_sanity_val_steps=2", 46, 2), ("fast_dev_run=true", 1, 1),
+     ("limit_val_batches=0.5", 46, 2), ("limit_val_batches=0", 46, 1)],
 )  # fmt: skip
 def test_trainer_options_count_steps(option, steps, validations):
     run = train(*TINY, f"trainer.{option}")

@@ -18,7 +18,7 @@ from trainkit.data.seeds import derive, seed_globals
 from trainkit.errors import Mistake, Problems, listing
 from trainkit.training import devices, metrics, ranking
 from trainkit.training.devices import Ranks
-from trainkit.training.fit import make_trainer
+from trainkit.training.fit import check_limits, make_trainer
 from trainkit.training.probe import probe
 from trainkit.training.setup import Setup
 from trainkit.training.step import needs_closure
@@ -159,4 +159,5 @@ def try_out(config: Config, setup: Setup) -> None:
     with problems.collect(), refusals("trainer"):
         if setup.trainer:
             make_trainer(setup)
+            problems += check_limits(setup)
     problems.report()

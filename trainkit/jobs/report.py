@@ -71,7 +71,7 @@ def results(folder: RunFolder, quiet: bool) -> None:
     if quiet:
         return
     metrics = folder.metrics
-    rate = metrics["train/samples_per_second"]
+    rate = metrics.get("train/samples_per_second", 0)  # a callback may stop a run before its first step
     console.say(f"\nbest epoch {metrics['best_epoch']:,} of {metrics['epoch']:,}; {rate:,.0f} samples/s")
     print(console.metrics_table(metrics), f"run: {shown(folder.path)}", sep="\n", flush=True)
     next_steps(folder.path, folder)

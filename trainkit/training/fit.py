@@ -66,6 +66,26 @@ def make_trainer(setup: Setup, folder: Path | None = None) -> pl.Trainer:
     )
 
 
+def check_limits(setup: Setup) -> list[str]:
+    """Trainer options that leave no batch to run. Lightning finds them only once the run has begun, if at all."""
+    options, counts = setup.trainer, {"train": len(setup.batches().steps)}
+    counts |= {"val": len(setup.scoring("val"))} if "val" in setup.data.splits else {}
+    problems = ["trainer.max_steps=0 leaves nothing to train."] * (options.get("max_steps") == 0)
+    for split, count in counts.items():
+        limit = options.get(key := f"limit_{split}_batches")
+        if limit is not None:
+            counts[split] = int(limit * count) if isinstance(limit, float) and limit <= 1 else min(int(limit), count)
+            if not counts[split] and (limit or split == "train"):  # 0 turns validation off
+                problems.append(f"trainer.{key}={limit} leaves none of the {count} batches. Raise it.")
+    interval = options.get("val_check_interval")
+    if isinstance(interval, int) and interval > counts["train"] > 0 and options.get("check_val_every_n_epoch", 1):
+        problems.append(
+            f"trainer.val_check_interval={interval} is more than an epoch's {counts['train']} steps. "
+            "Lower it, or count across epochs with trainer.check_val_every_n_epoch=null."
+        )
+    return problems
+
+
 def fit(setup: Setup, state: State, reporter: Reporter, hooks: Hooks, folder: Path) -> None:
     """Trains from where `state` stands to the end, or raises Interrupted after saving."""
     trainer = make_trainer(setup, folder)

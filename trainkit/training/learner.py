@@ -56,7 +56,7 @@ class Learner(pl.LightningModule):
         return Epochs(self)
 
     def val_dataloader(self) -> Any:
-        return self._scoring("val") if "val" in self.parts.data.splits else []
+        return self.parts.scoring("val") if "val" in self.parts.data.splits else []
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # batches are made on the device
@@ -184,17 +184,12 @@ class Learner(pl.LightningModule):
             self.progress.seconds += now - self.clock.started
             self.clock.started = now
 
-    def _scoring(self, split: str) -> Any:
-        return self.parts.predictor.scoring(
-            self.parts.data.splits[split], self.parts.ranks.rank, self.parts.ranks.world
-        )
-
     @torch.no_grad()
     def _score(self, split: str) -> None:
         """Scores a split outside Lightning's validation loop."""
         self.parts.ranks.share_buffers(self.model)
         modes = [(module, module.training) for module in self.model.modules()]
-        self._judge(split, *self.parts.predictor.outputs(self._scoring(split)))
+        self._judge(split, *self.parts.predictor.outputs(self.parts.scoring(split)))
         for module, training in modes:
             module.training = training
 

@@ -76,8 +76,9 @@ class Predictor:
         """(rows, width) for prepared inputs."""
         if not len(x):
             return x.new_empty(0, self.objective.width)
+        forward = self.model if forward is None else forward  # a compiled module has no truth value
         with self.autocast():
-            return self.objective.shaped((forward or self.model)(x), len(x)).to(self.dtype)
+            return self.objective.shaped(forward(x), len(x)).to(self.dtype)
 
     @torch.no_grad()
     def outputs(self, batches: Scoring) -> Pair:

@@ -1,7 +1,7 @@
 """All that a run is made of, as plain typed values: config stops above this."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainkit.data.augment import Augment
-from trainkit.data.batches import Batches
+from trainkit.data.batches import Batches, Scoring
 from trainkit.data.dataset import Data
 from trainkit.training.devices import Ranks
 from trainkit.training.predictor import Predictor
@@ -64,6 +64,10 @@ class Setup:
     def step_by_step(self) -> bool:
         """Whether Lightning has to see every step."""
         return not self.fast or bool(self.callbacks) or self.ranks.world > 1 or bool(COUNT_BATCHES & set(self.trainer))
+
+    def scoring(self, split: str) -> Scoring:
+        scoring = self.predictor.scoring(self.data.splits[split], self.ranks.rank, self.ranks.world)
+        return replace(scoring, batch_size=self.batch_size) if "limit_val_batches" in self.trainer else scoring
 
     def batches(self) -> Batches:
         values = self.batch_size * self.accumulate * self.data.description.sizes()["in_features"]
