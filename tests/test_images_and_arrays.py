@@ -112,6 +112,17 @@ def test_every_array_layout_gives_the_same_data():
     assert (sets[0].description.in_shape, sets[0].description.out_features) == ((1, 28, 28), 10)
 
 
+def test_copies_of_an_image_or_a_row_stay_in_one_split():
+    for file in list(Path(write_photos("photos", count=15)).glob("*/*")):
+        file.with_stem(f"{file.stem} (copy)").write_bytes(file.read_bytes())
+    x = np.random.default_rng(0).normal(size=(45, 3))
+    np.savez("a.npz", x=np.tile(x, (2, 1)), y=np.tile(x[:, 0], 2))
+    for data in (images(Splitter(), "photos"), arrays.arrays(Splitter(), "a.npz")):
+        distinct = [{row.numpy().tobytes() for row in split.x[split.rows]} for split in data.splits.values()]
+        assert len(distinct) == 3 and sum(map(len, distinct)) == 45
+        assert "45 duplicate rows" in data.report[0]
+
+
 def test_vectors_with_several_targets_are_regression():
     x = np.random.default_rng(0).normal(size=(400, 5))
     np.savez("a.npz", x=x, y=x[:, :2] * 100 + 7)

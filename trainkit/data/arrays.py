@@ -43,7 +43,7 @@ def arrays(
     describe_targets(description, alike, task)
     given = {split: labelled(description, pair["x"], pair["y"], f"the {split} data") for split, pair in found.items()}
     data = assemble(Path(path).name, description, given, splitter)
-    data.report = summary.of_target(data, "y", inferred=task is None and found["train"]["y"].dtype.kind in "iuf")
+    data.report += summary.of_target(data, "y", inferred=task is None and found["train"]["y"].dtype.kind in "iuf")
     return data
 
 

@@ -1,13 +1,15 @@
 """From arrays to a data set: split them, then fit the scaling on the training rows."""
 
 from collections.abc import Container
+from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
-from trainkit.data.dataset import Data, Split, fingerprint
+from trainkit.data.dataset import Data, Split, blocks, fingerprint
 from trainkit.data.description import Description
 from trainkit.data.preprocess import moments
-from trainkit.data.splits import Splitter
+from trainkit.data.splits import Splitter, twins
 
 Arrays = tuple[np.ndarray, np.ndarray]
 
@@ -20,9 +22,17 @@ def missing_splits(given: Container[str]) -> tuple[str, ...]:
 def assemble(name: str, description: Description, given: dict[str, Arrays], splitter: Splitter) -> Data:
     """`given` holds train, and the other splits where the source has its own."""
     x, y = given["train"]
-    rows = splitter.split(len(y), missing_splits(given), labels=y if description.classes else None)
+    held_out = missing_splits(given)
+    groups, notes = twins(map(row_hashes, (x, y))) if held_out else (None, [])
+    rows = splitter.split(len(y), held_out, y if description.classes else None, groups)
     description.center, description.scale = moments(x, rows["train"])
-    return with_splits(name, description, given, rows)
+    return replace(with_splits(name, description, given, rows), report=notes)
+
+
+def row_hashes(x: np.ndarray) -> np.ndarray:
+    """Good for telling equal rows in this process, and for nothing else."""
+    rows = (block.reshape(len(block), -1).view(f"V{x[:1].nbytes}").ravel().tolist() for block in blocks(x))
+    return np.fromiter(map(hash, chain.from_iterable(rows)), np.int64, len(x))
 
 
 def with_splits(name: str, description: Description, given: dict[str, Arrays], rows: dict[str, np.ndarray]) -> Data:

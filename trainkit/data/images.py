@@ -114,5 +114,5 @@ def images(splitter: Splitter, path: str, test_path: str | None = None, size: in
         y = np.repeat(np.array(labels, np.int64), [len(files) for files in found[split].values()])
         given[split], start = (x[start : start + len(y)], y), start + len(y)
     data = assemble(root.name, Description("images", list(x.shape[1:]), "uint8", classes), given, splitter)
-    data.report = [*notes, *summary.of_target(data, "folder", inferred=False)]
+    data.report += [*notes, *summary.of_target(data, "folder", inferred=False)]
     return data

@@ -1,5 +1,6 @@
 """Which rows train, validate and test."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ from trainkit.errors import Mistake
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test", "t10k": "test"}
 SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation"], "val")
 SMALL_DATA = 1000  # below this many rows, 10% is too few to tell one epoch from another
+FEWEST_DISTINCT_ROWS = 30
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,22 @@ class Splitter:
             owner[order[:taken]], order = code, order[taken:]
         found = {name: np.flatnonzero(owner[group_of] == code) for code, name in enumerate(["train", *shares])}
         return {name: found[name] for name in ("train", "val", "test") if len(found.get(name, ()))}
+
+
+def twins(columns: Iterable[np.ndarray]) -> tuple[np.ndarray | None, list[str]]:
+    """Groups that keep equal rows in one split, if any are equal; and what to tell the user. Columns have 64 bits."""
+    digest = np.zeros(1, np.uint64)
+    for count, column in enumerate(columns, 1):
+        digest = (digest ^ column.view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        digest ^= digest >> np.uint64(29)
+        if count in (2, 4, 16) and np.diff(np.sort(digest)).all():  # a few columns often tell all rows apart
+            return None, []
+    _, first, inverse = np.unique(digest, return_index=True, return_inverse=True)
+    if len(first) == len(digest):
+        return None, []
+    if len(first) < FEWEST_DISTINCT_ROWS and 2 * len(first) < len(digest):
+        return None, [f"only {len(first)} rows differ, so repeats count as separate observations"]
+    return first[inverse], [f"{len(digest) - len(first):,} duplicate rows stay in the same split as their twins"]
 
 
 def _interleave(order: np.ndarray, strata: np.ndarray, sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -11,7 +11,7 @@ from trainkit.data.assemble import with_splits
 from trainkit.data.dataset import Data
 from trainkit.data.description import FEW, MAX_CLASSES, REGRESSION, Description
 from trainkit.data.preprocess import needs_double, soft_clip
-from trainkit.data.splits import Splitter
+from trainkit.data.splits import Splitter, twins
 from trainkit.data.tables import report
 from trainkit.data.tables.columns import EMPTY, ID, LABELS, Column, Reader, by_rows, each_column, is_id, is_whole
 from trainkit.data.tables.encode import encode
@@ -22,7 +22,6 @@ from trainkit.errors import Mistake, Problems
 MOST_LEVELS = 200  # of one category column: rarer values count as unseen
 FIT_ROWS = 50_000  # quartiles are taken from at most this many training rows
 QUANTILES = 33
-FEWEST_DISTINCT_ROWS = 30
 
 
 def table(
@@ -184,16 +183,7 @@ def grouping(
             )
         return groups[kept], [f"split by {split}, on {by}"]
 
-    digest = np.zeros(len(kept), np.uint64)
-    for count, column in enumerate(values, 1):
-        digest = (digest ^ (column + 0.0).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-        digest ^= digest >> np.uint64(29)
-        if count in (4, len(values)) and np.diff(np.sort(digest)).all():  # a few columns often tell all rows apart
-            return None, []
-    _, first, inverse = np.unique(digest, return_index=True, return_inverse=True)
-    if len(first) < FEWEST_DISTINCT_ROWS and 2 * len(first) < len(kept):
-        return None, [f"only {len(first)} rows differ, so repeats count as separate observations"]
-    return first[inverse], [f"{len(kept) - len(first):,} duplicate rows stay in the same split as their twins"]
+    return twins(column + 0.0 for column in values)  # adding 0 makes -0 into 0
 
 
 def fit(
