@@ -133,7 +133,7 @@ def test_a_search_from_an_experiment_prunes_and_extends():
         status: {row["epochs_run"] for row in result.leaderboard if row["status"] == status}
         for status in ("finished", "pruned")
     }
-    assert epochs == {"finished": {4}, "pruned": {1}}
+    assert epochs == {"finished": {4}, "pruned": {1, 2}}
     assert result.best.metrics["val/accuracy"] == max(row["val/accuracy"] for row in result.leaderboard)
     assert metrics(result.path / f"trial_{result.leaderboard[-1]['trial']:03d}")["status"] == "pruned"
     longer = trainkit.resume(result.path, "sweep.trials=12", quiet=True)

@@ -20,8 +20,9 @@ from trainkit.files import naming
 from trainkit.runs.folder import RunFolder, SweepFolder
 from trainkit.training import ranking
 
-KEEP_ONE_IN = 3  # at each rung of successive halving
-UNITS = 27  # a run is at most this many units long, and the rungs are at 1, 3 and 9 of them
+KEEP_ONE_IN = 4  # at each rung of successive halving
+# Shares of a trial's epochs, after which it is judged. Any earlier, warm-up makes too high a rate look best.
+RUNGS = (0.2, 0.4)
 RANDOM_TRIALS = 8  # before TPE starts to model
 
 
@@ -129,13 +130,13 @@ class Journal:
         return params
 
     def should_prune(self, number: int, epoch: int, epochs: int, score: float) -> bool:
-        units, rest = divmod(epoch, math.ceil(epochs / UNITS))
+        rungs = sorted({max(round(share * epochs), 1) for share in RUNGS})
         # Past half-way, stopping a trial saves too little.
-        if not self.plan.prune or rest or units not in (1, KEEP_ONE_IN, KEEP_ONE_IN**2) or 2 * epoch > epochs:
+        if not self.plan.prune or epoch not in rungs or 2 * epoch > epochs:
             return False
         with self._writing():
             trial = optuna.Trial(self.study, self.study.get_trials(deepcopy=False)[number]._trial_id)
-            trial.report(score, units)
+            trial.report(score, KEEP_ONE_IN ** rungs.index(epoch))  # the steps at which Optuna has its rungs
             return trial.should_prune()
 
     def end(self, number: int, status: str, metrics: dict[str, Any], error: str = "", diverged: bool = False) -> None:
