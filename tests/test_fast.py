@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import NOISY, REPO, TINY, assert_identical, scalars, train, weights, write
+from helpers import NOISY, REPO, TINY, assert_identical, customers, scalars, train, weights, write
 from torch import nn
 
 from trainkit.fast import choices, compiled
@@ -113,6 +113,20 @@ def test_lenet_on_the_kernels_is_the_plain_lenet(monkeypatch):
     torch.testing.assert_close(weights(fast), weights(plain), rtol=1e-3, atol=1e-5)
     assert not torch.equal(weights(fast)["conv1.weight"], weights(plain)["conv1.weight"])
     assert type(fast.model) is LeNet
+
+
+@needs_kernels
+def test_a_table_trains_and_predicts_on_the_kernels_as_it_does_without(monkeypatch):
+    monkeypatch.setattr(choices, "WORK_FOR_A_COMPILE", 1)
+    monkeypatch.setattr(choices, "PREDICTING_FOR_A_COMPILE", 1)
+    customers().to_csv("t.csv", index=False)
+    job = "data=table", "data.path=t.csv", "data.target=churn", "epochs=2", "optim=sgd"
+    fast, plain = (train(*job, f"fast={flag}") for flag in ("true", "false"))
+    torch.testing.assert_close(weights(fast), weights(plain), rtol=1e-3, atol=1e-5)
+    chains, original = [], compiled.compiled
+    monkeypatch.setattr(compiled, "compiled", lambda chain, cpu: chains.append(chain) or original(chain, cpu))
+    torch.testing.assert_close(fast.probabilities("t.csv"), plain.probabilities("t.csv"), rtol=0, atol=1e-4)
+    assert [bool(chain.embedding) for chain in chains] == [True]
 
 
 @needs_kernels

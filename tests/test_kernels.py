@@ -18,6 +18,7 @@ from torch import nn
 from trainkit.fast import codegen, compiled, dense
 from trainkit.fast.codegen import Cpu, this_cpu
 from trainkit.fast.conv import ConvChain
+from trainkit.models.mlp import TableEmbedding
 
 HERE = this_cpu()
 pytestmark = pytest.mark.skipif(HERE is None, reason="this CPU has no vector multiply-add")
@@ -156,6 +157,29 @@ def test_dense_kernels_are_torchs_and_stay_inside_their_arrays(case, cpu, side):
     torch.testing.assert_close(
         found[: 1 if lost else None], expected[: 1 if lost else None], rtol=0, atol=0, equal_nan=True
     )
+
+
+@settings(max_examples=20)
+@given(st.integers(0, 1000), st.integers(8, 50), st.integers(1, 9), st.integers(0, 30), st.sampled_from(CPUS))
+def test_a_tables_embedding_is_torchs_and_stays_inside_its_arrays(seed, rows, numbers, others, cpu):
+    torch.manual_seed(seed)
+    allocate = fenced("start" if seed % 2 else "end")
+    embedding = TableEmbedding(numbers + others, torch.randn(numbers, 33).sort().values.tolist(), 15 + seed % 4)
+    embedding.gate.data.normal_(std=0.05)
+    layers, x = [embedding, nn.Linear(len(embedding.owner), 20), nn.Linear(20, 3)], torch.randn(rows, numbers + others)
+    x[0, 0] = [1, 1e4, -1e4, torch.nan][seed // 2 % 4]
+    chain = fuse(map(dense.Link, layers[1:]), cpu, dense.DenseChain)
+    chain.before.append(embedding)
+    for tensor in (x, embedding.slope, embedding.shift, embedding.gate):
+        tensor.data = allocate(*tensor.shape).copy_(tensor.data)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "allocate", allocate)
+        patch.setattr(dense, "LEAST_WORK", 0)
+        found = results(chain, layers, x)
+        with torch.no_grad():
+            torch.testing.assert_close(chain(x), found[0], rtol=0, atol=0, equal_nan=True)
+    assert type(found[0].grad_fn).__name__ == "StackFunctionBackward"
+    torch.testing.assert_close(found, results(chain.plain, layers, x), rtol=1e-4, atol=1e-4, equal_nan=True)
 
 
 def test_the_number_of_threads_changes_no_bit():

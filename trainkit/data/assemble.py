@@ -23,7 +23,7 @@ def assemble(name: str, description: Description, given: dict[str, Arrays], spli
     """`given` holds train, and the other splits where the source has its own."""
     x, y = given["train"]
     held_out = missing_splits(given)
-    groups, notes = twins(map(row_hashes, (x, y))) if held_out else (None, [])
+    groups, notes = twins([row_hashes(x), row_hashes(y)]) if held_out else (None, [])
     rows = splitter.split(len(y), held_out, y if description.classes else None, groups)
     description.center, description.scale = moments(x, rows["train"])
     return replace(with_splits(name, description, given, rows), report=notes)

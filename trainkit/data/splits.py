@@ -1,6 +1,6 @@
 """Which rows train, validate and test."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -58,17 +58,15 @@ class Splitter:
         return {name: found[name] for name in ("train", "val", "test") if len(found.get(name, ()))}
 
 
-def twins(columns: Iterable[np.ndarray]) -> tuple[np.ndarray | None, list[str]]:
-    """Groups that keep equal rows in one split, if any are equal; and what to tell the user. Columns have 64 bits."""
+def twins(columns: Sequence[np.ndarray]) -> tuple[np.ndarray | None, list[str]]:
+    """Groups that keep equal rows in one split, if any are equal; and what to tell the user."""
     digest = np.zeros(1, np.uint64)
     for count, column in enumerate(columns, 1):
-        digest = (digest ^ column.view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
+        digest = (digest ^ (column + 0.0).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
         digest ^= digest >> np.uint64(29)
-        if count in (2, 4, 16) and np.diff(np.sort(digest)).all():  # a few columns often tell all rows apart
+        if count in (4, len(columns)) and np.diff(np.sort(digest)).all():  # a few columns often tell all rows apart
             return None, []
     _, first, inverse = np.unique(digest, return_index=True, return_inverse=True)
-    if len(first) == len(digest):
-        return None, []
     if len(first) < FEWEST_DISTINCT_ROWS and 2 * len(first) < len(digest):
         return None, [f"only {len(first)} rows differ, so repeats count as separate observations"]
     return first[inverse], [f"{len(digest) - len(first):,} duplicate rows stay in the same split as their twins"]

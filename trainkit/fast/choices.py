@@ -20,12 +20,14 @@ from trainkit.fast.adam import DirectAdam
 from trainkit.fast.graphs import GraphedStep
 
 if TYPE_CHECKING:
+    from trainkit.training.predictor import Predictor
     from trainkit.training.setup import Setup
     from trainkit.training.state import State
 
 # In multiply-adds of a forward pass.
 WORK_FOR_A_THREAD = 10_000_000  # in a step. With less, waking another thread costs more than it gives.
 WORK_FOR_A_COMPILE = 1_000_000_000  # On this much, the kernels save about what compiling them takes.
+PREDICTING_FOR_A_COMPILE = 20 * WORK_FOR_A_COMPILE  # In large batches and with no gradients, they save less.
 Forward = Callable[[Tensor], Tensor]
 
 
@@ -139,6 +141,19 @@ def with_kernels(setup: Setup, state: State, first_step: int) -> Forward:
         return traces[model.training][1](x)
 
     return forward
+
+
+def for_predicting(predictor: Predictor, rows: int) -> nn.Module:
+    """The model, with the kernels in it if there are enough rows."""
+    model = predictor.model
+    least_work = rows * sum(p.numel() for p in model.parameters())
+    if (predictor.device.type, predictor.precision) != ("cpu", "32") or least_work < PREDICTING_FOR_A_COMPILE:
+        return model
+    from trainkit.fast.codegen import this_cpu
+    from trainkit.fast.patterns import rewrite
+
+    cpu = this_cpu()
+    return (cpu and rewrite(model, cpu, predictor.scoring_rows)) or model
 
 
 def speed_up(setup: Setup, state: State, note: Callable[[str], None]) -> Callable[[Sequence[Batch]], Tensor]:

@@ -7,8 +7,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainkit.fast import compiled
+from trainkit.fast.codegen import Cpu
 from trainkit.fast.compiled import Compiled, Fused
 from trainkit.fast.dense_kernels import Layer, Stack
+from trainkit.fast.embedding_kernels import Embedding
+from trainkit.models.mlp import TableEmbedding
 
 # The kernels beat BLAS between these. Above, they leave the cache; below, calling them costs more than they save.
 MOST_WEIGHTS, MOST_ROWS = 1 << 18, 2048
@@ -26,7 +29,7 @@ def suits(linear: nn.Module) -> bool:
 
 
 class StackFunction(torch.autograd.Function):
-    """`parameters` are each layer's weight and its bias, or None."""
+    """`parameters` are each layer's weight and its bias, or None; and then an embedding's slope, shift and gate."""
 
     @staticmethod
     def forward(ctx: Any, kernels: Compiled, keep: bool, x: Tensor, *parameters: Tensor) -> Tensor:
@@ -34,8 +37,9 @@ class StackFunction(torch.autograd.Function):
         for index, layer in enumerate(layers):
             # Drawn as torch's dropout draws it, so that the same units are dropped.
             mask = compiled.allocate(rows, layer.outs).bernoulli_(1 - layer.dropout) if layer.dropout else None
-            inputs.append(compiled.allocate(rows, layer.ins) if index and keep else x)
+            inputs.append(compiled.allocate(rows, layer.ins) if keep and (index or kernels.chain.embedding) else x)
             slots += [*parameters[2 * index : 2 * index + 2], mask, inputs[-1], None, None]
+        slots += parameters[2 * len(layers) :]
         y, ctx.kernels = compiled.allocate(rows, layers[-1].outs), kernels
         ctx.save_for_backward(kernels.run("forward", x, y, None, slots, keep), *inputs, *parameters)
         return y
@@ -45,9 +49,12 @@ class StackFunction(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         kernels, (saved, *tensors), slots = ctx.kernels, ctx.saved_tensors, []
         count = len(kernels.chain.layers)
-        gradients = [None if p is None else compiled.allocate(*p.shape) for p in tensors[count:]]
+        gradients = [None if p is None else compiled.allocate(*p.shape) for p in tensors[count : 3 * count]]
         for index in range(count):
             slots += [tensors[count + 2 * index], None, None, tensors[index], *gradients[2 * index : 2 * index + 2]]
+        if embedding := kernels.chain.embedding:
+            gradients += [None, None, compiled.allocate(embedding.width)]
+            slots += [None, *gradients[-3:]]
         dy, dx = dy.contiguous(), compiled.allocate(*tensors[0].shape) if kernels.chain.needs_dx else None
         kernels.run("backward", dy, dx, saved, slots)
         kernels.run("weights", dy, None, saved, slots)
@@ -56,6 +63,10 @@ class StackFunction(torch.autograd.Function):
 
 class DenseChain(Fused):
     links: list[Link]
+
+    def __init__(self, processor: Cpu) -> None:
+        super().__init__(processor)
+        self.before: list[TableEmbedding] = []  # one at most. In a list, it is found faster than a submodule is.
 
     def is_worthwhile(self, rows: int) -> bool:
         linears, lanes = [link.linear for link in self.links], self.processor.lanes
@@ -71,14 +82,25 @@ class DenseChain(Fused):
             Layer(linear.weight.shape[1], len(linear.weight), linear.bias is not None, relu, dropout)
             for linear, relu, dropout in self.links
         ]
-        fits = x.ndim == 2 and [x.shape[1], *(layer.outs for layer in layers[:-1])] == [layer.ins for layer in layers]
-        return Stack(tuple(layers), x.requires_grad) if fits and self.is_worthwhile(len(x)) else None
+        if x.ndim != 2 or not self.is_worthwhile(len(x)):
+            return None
+        width, embedding = x.shape[1], None
+        for module in self.before:
+            if x.requires_grad or width != len(module.gate):
+                return None
+            embedding = Embedding(width, *module.slope.shape)
+            width = embedding.outs
+        fits = [width, *(layer.outs for layer in layers[:-1])] == [layer.ins for layer in layers]
+        return Stack(tuple(layers), x.requires_grad, embedding) if fits else None
 
     def fast(self, kernels: Compiled, x: Tensor) -> Tensor:
         parameters = [p for link in self.links for p in (link.linear.weight.contiguous(), link.linear.bias)]
+        parameters += [p.contiguous() for module in self.before for p in (module.slope, module.shift, module.gate)]
         return StackFunction.apply(kernels, torch.is_grad_enabled(), x, *parameters)
 
     def plain(self, x: Tensor) -> Tensor:
+        for module in self.before:
+            x = module(x)
         for linear, relu, dropout in self.links:
             x = F.relu(linear(x)) if relu else linear(x)
             x = F.dropout(x, dropout) if dropout else x

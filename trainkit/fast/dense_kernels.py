@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from llvmlite import ir
 
 from trainkit.fast.codegen import Array, Cpu, Index, Value
+from trainkit.fast.embedding_kernels import Embedding
 from trainkit.fast.groups import KEEP, MORE, RESULT, SOURCE, GroupWriter, flat
 
 # From MORE on, each layer has these slots. A layer's INPUT is (samples, ins), as torch would have it.
 WEIGHT, BIAS, MASK, INPUT, WEIGHT_GRADIENT, BIAS_GRADIENT = range(SLOTS := 6)
+SLOPE, SHIFT, GATE, GATE_GRADIENT = range(4)  # an embedding's, after the last layer's
 OUTS_AT_ONCE = 10  # enough sums in flight to hide a multiply-add's latency, and few enough rows to share L1's ways
 
 
@@ -28,11 +30,15 @@ class Layer:
 class Stack:
     layers: tuple[Layer, ...]
     needs_dx: bool
+    embedding: Embedding | None = None  # before the first layer; never together with needs_dx
 
     @functools.cached_property
     def offsets(self) -> list[int]:
-        """In a group's saved vectors: each layer's output, then the gradient of its sums. The last is their size."""
-        return [0, *itertools.accumulate(layer.outs for layer in self.layers for _ in range(2))]
+        """In a group's saved vectors: each layer's output and the gradient of its sums, then an embedding's features
+        and the gradient of its gates. The last is their size."""
+        sizes = [layer.outs for layer in self.layers for _ in range(2)]
+        sizes += [self.embedding.outs, self.embedding.width] if self.embedding else []
+        return [0, *itertools.accumulate(sizes)]
 
     @property
     def saved(self) -> int:
@@ -65,18 +71,24 @@ class Writer(GroupWriter):
 
     def forward(self, group: Index) -> None:
         f, layers = self.f, self.stack.layers
-        self.pack(f.array(SOURCE), self.scratch, flat(layers[0].ins))
+        if embedding := self.stack.embedding:
+            features = self.output(len(layers))
+            self.pack(f.array(SOURCE), features, flat(embedding.width))
+            slope, shift, gate = (self.array(len(layers), slot) for slot in (SLOPE, SHIFT, GATE))
+            embedding.forward(f, slope, shift, gate, features, self.scratch)
+        else:
+            self.pack(f.array(SOURCE), self.scratch, flat(layers[0].ins))
         for index, layer in enumerate(layers):
             x, y = self.output(index - 1) if index else self.scratch, self.output(index)
+            if index or embedding:
+                with f.builder.if_then(f.less(0, f.integer(KEEP))):
+                    self.unpack(x, self.array(index, INPUT), flat(layer.ins))
             bias = self.array(index, BIAS) if layer.bias else None
             self.multiply(self.array(index, WEIGHT), (layer.ins, 1), x, layer.ins, y, layer.outs, bias)
             if layer.dropout:
                 self.pack(self.array(index, MASK), self.scratch, flat(layer.outs))
             if layer.relu:
                 f.loop(layer.outs, functools.partial(self.activate, layer, y))
-            if index + 1 < len(layers):
-                with f.builder.if_then(f.less(0, f.integer(KEEP))):
-                    self.unpack(y, self.array(index + 1, INPUT), flat(layer.outs))
         self.unpack(y, f.array(RESULT), flat(layers[-1].outs))
 
     def activate(self, layer: Layer, y: Array, o: Index) -> None:
@@ -94,11 +106,13 @@ class Writer(GroupWriter):
             y, dz = self.output(index), self.gradient(index)
             if layer.relu:
                 f.loop(layer.outs, functools.partial(self.deactivate, layer, y, dz))
-            if index or self.stack.needs_dx:
+            if index or self.stack.needs_dx or self.stack.embedding:
                 dx = self.gradient(index - 1) if index else self.scratch
                 self.multiply(self.array(index, WEIGHT), (1, layer.ins), dz, layer.outs, dx, layer.ins, None)
         if self.stack.needs_dx:
             self.unpack(self.scratch, f.array(RESULT), flat(layers[0].ins))
+        if self.stack.embedding:
+            self.stack.embedding.backward(f, self.scratch, self.output(len(layers)), self.gradient(len(layers)))
 
     def deactivate(self, layer: Layer, y: Array, dz: Array, o: Index) -> None:
         """An output of 0 was cut by the ReLU or dropped, and passes no gradient either way."""
@@ -136,8 +150,12 @@ class Writer(GroupWriter):
                     if stop > low:
                         with f.builder.if_then(f.builder.and_(f.less(low - 1, number), f.less(number, stop))):
                             self.gradient_rows(index, (number - start) * high, size)
+            if self.stack.embedding:
+                with f.builder.if_then(f.less(ends[-1] - 1, number)):
+                    gates = functools.partial(self.sum_over_samples, len(layers), GATE_GRADIENT)
+                    self.tiles(self.stack.embedding.width, OUTS_AT_ONCE, gates)
 
-        self.each_task(ends[-1], task)
+        self.each_task(ends[-1] + bool(self.stack.embedding), task)
 
     def gradient_rows(self, index: int, first: Index, high: int) -> None:
         f, layer, lanes = self.f, self.stack.layers[index], self.f.lanes
@@ -163,10 +181,17 @@ class Writer(GroupWriter):
             for (o, column), total in zip(itertools.product(range(high), columns), sums):
                 (dw + ((first + o) * layer.ins + column)).vectors(lanes)[0] = total
 
-        def bias(number: Index, *sums: Value) -> list[Value]:
-            self.enter(number)
+        self.tiles(math.ceil(layer.ins / lanes), 4 if self.cpu.registers > 16 else 2, tile)
+        if layer.bias:
+            self.sum_over_samples(index, BIAS_GRADIENT, first, high)
+
+    def sum_over_samples(self, index: int, slot: int, first: Index | int, count: int) -> None:
+        """Adds up `count` of a stage's saved gradients over the whole batch, into its `slot`."""
+        f = self.f
+
+        def add(group: Index, *sums: Value) -> list[Value]:
+            self.enter(group)
             return [f.builder.fadd(total, self.gradient(index)[first + o]) for o, total in enumerate(sums)]
 
-        self.tiles(math.ceil(layer.ins / lanes), 4 if self.cpu.registers > 16 else 2, tile)
-        for o, total in enumerate(f.loop(groups, bias, [f.zero] * high) if layer.bias else ()):
-            self.array(index, BIAS_GRADIENT)[first + o] = f.total(total)
+        for o, total in enumerate(f.loop(self.group_count(), add, [f.zero] * count)):
+            self.array(index, slot)[first + o] = f.total(total)

@@ -17,6 +17,7 @@ from trainkit.fast.codegen import Cpu
 from trainkit.fast.compiled import Fused
 from trainkit.fast.conv import ConvChain
 from trainkit.fast.dense import DenseChain, Link
+from trainkit.models.mlp import TableEmbedding
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
@@ -26,6 +27,9 @@ Found = tuple[type[Fused], Any, list[fx.Node]]  # the kind of chain, its new lin
 
 class Tracer(fx.Tracer):
     proxy_buffer_attributes = True  # or a buffer's update would run once, while tracing, and never again
+
+    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
+        return type(m) is TableEmbedding or super().is_leaf_module(m, module_qualified_name)
 
 
 def python_state(model: nn.Module) -> list[Any]:
@@ -86,9 +90,22 @@ def rewrite(model: nn.Module, cpu: Cpu, rows: int) -> fx.GraphModule | None:
         nodes[-1].replace_all_uses_with(fused)
         for replaced in reversed(nodes):
             traced.graph.erase_node(replaced)
+    for fused, chain in chains.items():
+        if isinstance(chain, DenseChain):
+            _take_in_embedding(traced, fused, chain)
     traced.recompile()
     wins = any(not isinstance(chain, DenseChain) or chain.is_worthwhile(rows) for chain in chains.values())
     return traced if wins else None
+
+
+def _take_in_embedding(traced: fx.GraphModule, fused: fx.Node, chain: DenseChain) -> None:
+    source: Any = fused.args[0]
+    module = traced.get_submodule(source.target) if source.op == "call_module" else None
+    alone = len(source.users) == len(source.args) == 1
+    if alone and type(module) is TableEmbedding and module.gate.dtype == torch.float32:
+        chain.before.append(module)
+        fused.args = source.args
+        traced.graph.erase_node(source)
 
 
 def _followers(node: fx.Node) -> list[fx.Node]:

@@ -22,7 +22,7 @@ from trainkit.files import read_json, shown
 from trainkit.jobs.predictions import Predictions
 from trainkit.runs import checkpoints
 from trainkit.runs.folder import RunFolder
-from trainkit.training import devices
+from trainkit.training import devices, speed
 from trainkit.training.isolation import isolated
 from trainkit.training.predictor import Predictor
 
@@ -59,7 +59,8 @@ class Trained:
     def predict(self, source: Any, overrides: Sequence[Override] = ()) -> Predictions:
         inputs = self._read(source, overrides, labelled=False)
         with isolated():
-            return Predictions(self.description, inputs, self.predictor.answers(inputs.split())[0].numpy())
+            predictor = speed.for_predicting(self.predictor, len(inputs.x), self.config["fast"])
+            return Predictions(self.description, inputs, predictor.answers(inputs.split())[0].numpy())
 
     def evaluate(self, source: Any = None, overrides: Sequence[Override] = ()) -> dict[str, float]:
         with isolated(), importable(self.config):

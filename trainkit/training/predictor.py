@@ -67,10 +67,13 @@ class Predictor:
     def prepare(self, x: Tensor, y: Tensor) -> Pair:
         return self.inputs(x), self.objective.encode(y).to(self.device)
 
+    @property
+    def scoring_rows(self) -> int:
+        """With no gradients to keep, small inputs can go through many more at a time."""
+        return max(min((1 << 18) // prod(self.description.in_shape), 16 * self.batch_size, 1024), self.batch_size)
+
     def scoring(self, split: Split, rank: int = 0, world: int = 1) -> Scoring:
-        # With no gradients to keep, small inputs can go through many more at a time.
-        rows = max(min((1 << 18) // prod(self.description.in_shape), 16 * self.batch_size, 1024), self.batch_size)
-        return Scoring(split, self.inputs, rows, rank, world)
+        return Scoring(split, self.inputs, self.scoring_rows, rank, world)
 
     def output(self, x: Tensor, forward: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """(rows, width) for prepared inputs."""

@@ -13,7 +13,7 @@ from trainkit.data.description import FEW, MAX_CLASSES, REGRESSION, Description
 from trainkit.data.preprocess import needs_double, soft_clip
 from trainkit.data.splits import Splitter, twins
 from trainkit.data.tables import report
-from trainkit.data.tables.columns import EMPTY, ID, LABELS, Column, Reader, by_rows, each_column, is_id, is_whole
+from trainkit.data.tables.columns import EMPTY, ID, LABELS, Column, Reader, by_rows, is_id, is_whole, side_by_side
 from trainkit.data.tables.encode import encode
 from trainkit.data.tables.files import read_file
 from trainkit.data.tables.sheet import Reading
@@ -153,7 +153,7 @@ def read_features(
         column.parts = [key.rpartition(".")[2] for key in found if column.type == "date"]
         return column, found, ID if column.type == "number" and name not in kinds and is_id(name, found[name]) else None
 
-    results = each_column(read, [name for name in names if name not in left_out])
+    results = side_by_side(read, [name for name in names if name not in left_out])
     if all(reason for *_, reason in results):  # x = 1, 2, 3 is a fair input when it is the only one
         results = [(column, found, None if found else reason) for column, found, reason in results]
     left_out |= {column.name: reason for column, _, reason in results if reason}
@@ -183,7 +183,7 @@ def grouping(
             )
         return groups[kept], [f"split by {split}, on {by}"]
 
-    return twins(column + 0.0 for column in values)  # adding 0 makes -0 into 0
+    return twins(values)
 
 
 def fit(

@@ -183,11 +183,11 @@ class Reader:
             )
 
 
-def each_column(read: Callable[[T], R], columns: Iterable[T]) -> list[R]:
-    """Reads columns side by side, since Arrow and NumPy let go of the GIL. Names the first few that cannot be read."""
+def side_by_side(work: Callable[[T], R], parts: Iterable[T]) -> list[R]:
+    """On threads, since Arrow and NumPy let go of the GIL. Reports the first few mistakes together."""
     problems, results = Problems(), []
     with ThreadPoolExecutor(min(usable_cores(), 8)) as pool:
-        for future in [pool.submit(read, column) for column in columns]:
+        for future in [pool.submit(work, part) for part in parts]:
             with problems.collect():
                 results.append(future.result())
     Problems(problems[:5]).report()
@@ -197,9 +197,12 @@ def each_column(read: Callable[[T], R], columns: Iterable[T]) -> list[R]:
 def by_rows(columns: list[np.ndarray], dtype: str) -> np.ndarray:
     """(rows, columns), put together a cache-sized block at a time."""
     x = np.empty((len(columns[0]) if columns else 0, len(columns)), dtype)
-    with np.errstate(over="ignore"):  # beyond float32 is as far out as preprocessing lets any value count
-        for start in range(0, len(x), 2000):
-            x[start : start + 2000] = np.array([column[start : start + 2000] for column in columns], dtype).T
+
+    @np.errstate(over="ignore")  # beyond float32 is as far out as preprocessing lets any value count
+    def fill(start: int) -> None:
+        x[start : start + 8000] = np.array([column[start : start + 8000] for column in columns], dtype).T
+
+    side_by_side(fill, range(0, len(x), 8000))
     return x
 
 

@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 
 from trainkit.data.dataset import Inputs
 from trainkit.data.description import Description
-from trainkit.data.tables.columns import LABELS, Column, Reader, by_rows, each_column
+from trainkit.data.tables.columns import LABELS, Column, Reader, by_rows, side_by_side
 from trainkit.data.tables.files import from_memory, read_file
 from trainkit.data.tables.sheet import Reading, Sheet
 from trainkit.errors import Mistake, listing
@@ -32,7 +32,7 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
         name = sheet.require(column.name)
         return [reader.codes(column, name)] if column.type in LABELS else list(reader.values(column, name).values())
 
-    found = each_column(read, columns)
+    found = side_by_side(read, columns)
     for column, (codes, *_) in zip(columns, found):
         if column.type in LABELS and (unseen := int(np.sum(codes < 0))):
             notes.append(f"{column.name}: {unseen:,} of {len(codes):,} rows have a value that training did not see")
