@@ -1,4 +1,5 @@
 import copy
+import gc
 import json
 import logging
 import os
@@ -245,6 +246,7 @@ def test_python_calls_leave_the_process_as_they_found_it():
             np.random.get_state()[1].tolist(), torch.are_deterministic_algorithms_enabled(), list(warnings.filters),
             torch.backends.cudnn.deterministic, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM),
             logging.getLogger("pytorch_lightning").level, list(logging.getLogger().handlers),
+            gc.isenabled(), gc.get_freeze_count(),
         )  # fmt: skip
 
     before = state()

@@ -13,6 +13,7 @@ from trainkit.errors import Mistake, RunFailed
 from trainkit.files import replacing, shown
 from trainkit.jobs.options import Options
 from trainkit.runs.folder import RunFolder, SweepFolder, open_run, refuse_occupied
+from trainkit.startup import slow_imports
 
 if TYPE_CHECKING:
     import numpy as np
@@ -43,7 +44,8 @@ class Run:
 
     @cached_property
     def _trained(self) -> "Trained":
-        from trainkit.jobs.trained import Trained
+        with slow_imports():
+            from trainkit.jobs.trained import Trained
 
         return Trained(self._folder, self._config)
 
@@ -90,9 +92,10 @@ class Run:
 
     def export(self, path: str | Path | None = None, format: str | None = None) -> Path:
         """Writes a standalone model, `onnx` or `pt2`, and checks it against this one."""
-        from trainkit.jobs.export import export
+        with slow_imports():  # the exporters import much as they go
+            from trainkit.jobs.export import export
 
-        return export(self._trained, path, format)
+            return export(self._trained, path, format)
 
 
 @dataclass
@@ -112,7 +115,8 @@ def train(
     """Trains, as in `train("model=lenet", "epochs=3")`. Raises Mistake before training, and RunFailed during it."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides), overrides)
     _refuse_early(config)
-    from trainkit.jobs.train import train
+    with slow_imports():
+        from trainkit.jobs.train import train
 
     return Run(train(config, Options(quiet)), trust=True)
 
@@ -130,7 +134,8 @@ def _refuse_early(config: Config) -> None:
 def check(*overrides: str, config_dir: str | None = None, config_name: str | None = None, trust: bool = False) -> str:
     """Validates a config, tries one batch, and returns the report. It writes no run."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
-    from trainkit.jobs.check import check
+    with slow_imports():
+        from trainkit.jobs.check import check
 
     return "\n".join(check(config, Options()).report)
 
@@ -150,7 +155,8 @@ def resume(path: str | Path, *overrides: str, quiet: bool = False, trust: bool =
         return _swept(sweep_folder, resume_sweep(sweep_folder, overrides, options), trust)
     folder = RunFolder.open(path)
     config, changes = stored.changed(stored.open_config(folder, trust), parse_all(overrides))
-    from trainkit.jobs.resume import resume
+    with slow_imports():
+        from trainkit.jobs.resume import resume
 
     resume(folder, config, changes, options)
     return Run(folder, trust=True)  # its code has just been run

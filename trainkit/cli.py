@@ -11,6 +11,7 @@ from typing import NoReturn
 from trainkit.commands import COMMANDS
 from trainkit.console import say
 from trainkit.errors import Interrupted, Mistake, RunFailed, suggest
+from trainkit.startup import own_the_process
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -42,6 +43,7 @@ def _terminate(number: int, frame: object) -> NoReturn:
 
 
 def main() -> NoReturn:
+    own_the_process()
     signal.signal(signal.SIGTERM, _terminate)
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name that the terminal cannot show must not end a finished run
         sys.stdout.reconfigure(errors="backslashreplace")

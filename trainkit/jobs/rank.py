@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trainkit.errors import Interrupted, Mistake, RunFailed
 from trainkit.processes import Parent, Stop
+from trainkit.startup import own_the_process, slow_imports
 
 
 def main() -> None:
@@ -37,13 +38,15 @@ def main() -> None:
 
 
 def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) -> None:
+    own_the_process()
+    with slow_imports():
+        from trainkit.jobs.train import run, start_from_init
     from trainkit.config import stored
     from trainkit.config.build import build
     from trainkit.config.usercode import importable
     from trainkit.jobs import ranks
     from trainkit.jobs.options import Options
     from trainkit.jobs.resume import last_checkpoint
-    from trainkit.jobs.train import run, start_from_init
     from trainkit.runs.folder import RunFolder
     from trainkit.training.devices import Ranks
     from trainkit.training.isolation import isolated

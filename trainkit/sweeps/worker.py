@@ -14,6 +14,7 @@ from trainkit.files import append
 from trainkit.jobs.options import Options
 from trainkit.processes import Message, Parent
 from trainkit.runs.folder import RunFolder, SweepFolder
+from trainkit.startup import own_the_process, slow_imports
 from trainkit.sweeps.stored import read_plan, trial_config
 
 MOVABLE = ("device.type", "data.path", "data.test_path")  # what a resumed sweep passes on to its unfinished trials
@@ -33,9 +34,9 @@ class Worker:
 
         threading.Thread(target=listen, daemon=True).start()
         with self.options.stop.on_signals():
-            import trainkit.jobs.resume  # noqa: F401  (the slow imports, while the first task is on its way)
-
-            gc.freeze()  # so that collecting each trial's garbage does not walk through all of those
+            own_the_process()
+            with slow_imports():  # while the first task is on its way
+                import trainkit.jobs.resume  # noqa: F401
             try:
                 while "signal" not in (task := self.tasks.get()):
                     self.parent.send(done=getattr(self, task.pop("do"))(**task))
