@@ -161,6 +161,7 @@ def test_bad_arrays_are_named(name, make, words):
 
 DATASETS = """
     import random, numpy, torch
+    from PIL import Image
     from torch.utils.data import Dataset, IterableDataset
 
     class Noisy(Dataset):
@@ -178,6 +179,19 @@ DATASETS = """
 
     def both():
         return {"train": Stream(), "val": Stream()}
+
+    class Halves(IterableDataset):
+        def __iter__(self):
+            return (([n / 2 if n else 0], n % 2) for n in range(20))
+
+    def pictures():
+        return [(Image.new("RGB", (20, 20), (160 * (n % 2) + n, 0, 0)), n % 2) for n in range(90)]
+
+    def tokens():
+        return [(x, x[0] % 2) for x in torch.randint(9, (300, 2))]
+
+    def reader():
+        return torch.nn.Sequential(torch.nn.Embedding(9, 4), torch.nn.Flatten(), torch.nn.Linear(8, 2))
 
     def ragged():
         return [(torch.zeros(n + 1), n % 2) for n in range(9)]
@@ -210,3 +224,20 @@ def test_iterable_datasets_and_own_splits():
     run = train("data=custom", "data._target_=mine.both", "batch_size=16")
     assert run.metrics["val/r2"] > 0.95 and "test/r2" not in run.metrics
     assert run.predict(torch.ones(4) / 2) == pytest.approx([6], abs=1)
+
+
+def test_a_dataset_of_pil_images_is_standardised_and_one_of_tokens_is_left_alone():
+    write("mine.py", DATASETS)
+    run = train("data=custom", "data._target_=mine.pictures", "model=lenet", "epochs=15", "batch_size=16")
+    assert run.predict([Image.new("RGB", (20, 20), (shade, 0, 0)) for shade in (45, 205)]).tolist() == [0, 1]
+    assert run.preprocess.center.flatten().tolist() == pytest.approx([125, 0, 0], abs=8)
+    run = train(
+        "data=custom", "data._target_=mine.tokens", "model=custom", "model._target_=mine.reader", "optim.lr=0.05"
+    )
+    assert run.predict(torch.tensor([[3, 8], [4, 8]])).tolist() == [1, 0]
+    assert run.export("m.pt2").exists()
+
+
+def test_a_stream_whose_first_input_is_whole_is_not_rounded():
+    write("mine.py", DATASETS)
+    assert "int64 and float64" in refused("data=custom", "data._target_=mine.Halves")

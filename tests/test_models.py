@@ -2,6 +2,7 @@ import doctest
 import importlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -121,3 +122,31 @@ def test_mistakes_around_a_custom_model_are_short_and_bugs_in_it_keep_their_trac
     write("parts.py", "import not_installed")
     with pytest.raises(ModuleNotFoundError, match="not_installed"):
         train(*CUSTOM, "model._target_=net.Net")
+
+
+BINARY = """
+    from torch import nn
+
+    def logit(in_features):
+        return nn.Sequential(nn.Linear(in_features, 1), nn.Flatten(0))
+
+    def chance(in_features):
+        return nn.Sequential(nn.Linear(in_features, 1), nn.Sigmoid())
+"""
+
+
+@pytest.mark.parametrize(
+    ("net", "loss", "to_chance"),
+    [
+        ("logit", ["loss=bce"], torch.sigmoid),
+        ("chance", ["loss=custom", "loss._target_=torch.nn.BCELoss"], torch.ravel),
+    ],
+)
+def test_a_model_with_one_output_scores_the_second_of_two_classes(net, loss, to_chance):
+    write("nets.py", BINARY)
+    x = torch.randn(400, 3, generator=torch.Generator().manual_seed(0))
+    np.savez("a.npz", x=x, y=x[:, 0] > 0)
+    run = train("data=arrays", "data.path=a.npz", "model=custom", f"model._target_=nets.{net}", *loss, "optim.lr=0.1")
+    assert run.metrics["test/accuracy"] > 0.9
+    expected = to_chance(run.model(run.preprocess(x))).detach().numpy()
+    np.testing.assert_allclose(run.probabilities(x)[:, 1], expected, atol=0.01)

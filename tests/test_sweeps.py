@@ -213,3 +213,16 @@ def test_submitit_runs_the_trials_and_a_preempted_job_continues():
     assert process.returncode == 0 and "winner" in out, err
     assert json.loads(Path("sweep/trial_000/run.json").read_text())["resumes"][0]["step"] > 0
     assert metrics("sweep/trial_000").items() <= metrics(train(*LONG)).items()
+
+
+def test_a_sweep_is_extended_on_data_that_has_moved_but_not_on_other_data():
+    customers().to_csv("t.csv", index=False)
+    customers(seed=1).to_csv("other.csv", index=False)
+    job = "data=table", "data.path=t.csv", "data.target=churn", "epochs=1", "sweep.workers=1"
+    first = sweep(*job, "sweep=random", "sweep.trials=1", "optim.lr=interval(0.001,0.01)")
+    Path("t.csv").rename("moved.csv")
+    with pytest.raises(trainkit.Mistake, match="the data has changed"):
+        trainkit.resume(first.path, "sweep.trials=2", "data.path=other.csv")
+    longer = trainkit.resume(first.path, "sweep.trials=2", "data.path=moved.csv", "device=cpu", quiet=True)
+    assert [row["status"] for row in longer.leaderboard] == ["finished"] * 2
+    assert longer.best.evaluate()["test/loss"] == longer.best.metrics["test/loss"]

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pandas as pd
+import pyarrow as pa
 import pytest
 import torch
 from helpers import TINY, bars, customers, train, write, write_mnist, write_photos
@@ -162,3 +163,35 @@ def test_an_export_that_differs_is_not_written_and_a_missing_extra_is_named(cli,
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     status, _, err = cli("export", run.path)
     assert status == 2 and "pip install 'onnx" in err
+
+
+def test_a_table_run_takes_arrays_records_and_arrow_tables():
+    frame = customers()[["age", "rate", "spend"]]
+    run = table_run("spend", frame)
+    new = frame.drop(columns="spend")[:9]
+    np.save("new.npy", new.to_numpy())
+    expected = run.predict(new)
+    for source in (new.to_numpy(), torch.tensor(new.to_numpy()), "new.npy", new.to_dict("records"), pa.table(new)):
+        np.testing.assert_array_equal(run.predict(source), expected)
+    assert run.predict([*map(float, new.iloc[0])]) == pytest.approx(expected[:1])
+    with pytest.raises(trainkit.Mistake, match="needs 2 columns, in this order: age, rate"):
+        run.predict(frame.to_numpy())
+
+
+def test_a_new_file_may_be_read_with_other_settings_or_lack_a_header():
+    frame = customers()[["spend", "age", "rate"]]
+    frame.to_csv("bare.csv", index=False, header=False)
+    frame[["age", "rate"]].to_csv("new.csv", index=False, header=False)
+    frame.assign(rate="none").to_csv("gaps.csv", index=False, header=False)
+    run = train("data=table", "data.path=bare.csv", "data.target=column1", "epochs=2")
+    np.testing.assert_array_equal(run.predict("new.csv"), run.predict("bare.csv"))
+    gaps = {"column2": frame.age, "column3": frame.rate * np.nan}
+    np.testing.assert_array_equal(run.predict("gaps.csv", "data.missing=none"), run.predict(gaps))
+
+
+def test_a_folder_with_splits_is_scored_on_its_test_images_also_from_disk(monkeypatch):
+    write_photos("photos/train")
+    write_photos("photos/test", count=3, seed=1)
+    run = train("data=images", "data.path=photos", "model=lenet", "epochs=2")
+    monkeypatch.setattr("trainkit.data.decode.IN_MEMORY_BYTES", 0)
+    assert run.evaluate("photos") == pytest.approx(run.evaluate())

@@ -129,6 +129,8 @@ class Spooled:
             for x, y in itertools.chain([first], pairs):
                 if x.shape != first[0].shape or y.shape != first[1].shape:
                     raise Mistake(f"{name} gives items of different shapes. Resize or pad them.")
+                if not np.can_cast(x.dtype, first[0].dtype, "same_kind"):
+                    raise Mistake(f"{name} gives inputs of types {first[0].dtype} and {x.dtype}. Make them all alike.")
                 if file.tell() > MAX_UNPACKED_BYTES or len(self.targets) >= MAX_STREAM_ROWS:
                     raise Mistake(
                         f"{name} gives over {MAX_STREAM_ROWS:,} items or {MAX_UNPACKED_BYTES >> 30} GiB. "
