@@ -85,15 +85,18 @@ def rival(name: str, threads: int) -> dict:
     return json.loads(done.out.strip().splitlines()[-1]) | {"done": done}
 
 
+def best_threads(name: str) -> int:
+    """Every rival gets its best number of threads, found in a round of its own."""
+    return max({1, min(4, usable_cores()), usable_cores()}, key=lambda count: rival(name, count)["rate"])
+
+
 def compare(name: str, overrides: list[str], rivals: list[str], others: dict[str, list[str]], given) -> None:
     write_work(overrides, "cuda" if given.device == "gpu" else "cpu")
     overrides = [*overrides, f"device={given.device}"]
     contenders = {"trainkit": functools.partial(ours, overrides)}
     contenders |= {f"trainkit, {label}": functools.partial(ours, overrides + more) for label, more in others.items()}
-    counts = sorted({1, min(4, usable_cores()), usable_cores()}) if given.device == "cpu" else [1]
     for opponent in (opponent for opponent in rivals if opponent != "keras" or importlib.util.find_spec("keras")):
-        # Every rival gets its best number of threads, found in a round of its own.
-        best = max(counts, key=lambda count: rival(opponent, count)["rate"]) if opponent != "keras" else counts[-1]
+        best = 1 if given.device == "gpu" else usable_cores() if opponent == "keras" else best_threads(opponent)
         contenders[f"{opponent}, {best} thread{'s' * (best > 1)}"] = functools.partial(rival, opponent, best)
     results, rows = harness.interleave(contenders, given.rounds), []
     for label, found in results.items():

@@ -51,7 +51,7 @@ def test_classes_match_by_name_across_splits_and_strays_are_skipped():
     assert {name: len(split) for name, split in data.splits.items()} == {"train": 24, "val": 4}
     assert data.splits["val"].y.tolist() == [2, 2, 1, 1]
     assert data.splits["val"].x.float().mean((2, 3)).argmax(1).tolist() == [0, 0, 1, 1]
-    assert "skipped 1 other files: notes.txt" in data.report
+    assert "skipped 1 other file: notes.txt" in data.report
     Path("p/valid/green").rename("p/valid/greens")
     with pytest.raises(Mistake, match="Should it be named 'green'"):
         images(Splitter(), "p")

@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 import torch
-from helpers import customers, train, write
+from helpers import customers, refused, train, write
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -296,3 +296,9 @@ def test_large_numbers_that_differ_little_are_still_learned():
     x = np.random.default_rng(0).random(300) * 10
     pd.DataFrame({"x": 1.7e12 + x, "y": 5e11 + 2 * x}).to_csv("t.csv", index=False)
     assert train("data=table", "data.path=t.csv", "data.target=y", "epochs=20").metrics["test/r2"] > 0.98
+
+
+@pytest.mark.parametrize("value", [7.5, "same"])
+def test_a_target_with_one_value_is_refused(value):
+    customers().assign(spend=value).to_csv("t.csv", index=False)
+    assert "nothing to learn" in refused("data=table", "data.path=t.csv", "data.target=spend")

@@ -12,7 +12,7 @@ from trainkit.data.dataset import Data
 from trainkit.data.decode import cached
 from trainkit.data.description import MAX_CLASSES, Description
 from trainkit.data.splits import SPLIT_NAMES, Splitter
-from trainkit.errors import Mistake, listing, nearest
+from trainkit.errors import Mistake, counted, listing, nearest
 from trainkit.files import shown
 
 SUFFIXES = {
@@ -105,7 +105,7 @@ def images(splitter: Splitter, path: str, test_path: str | None = None, size: in
         raise Mistake(f"{shown(root)} has {len(classes):,} classes, and the limit is {MAX_CLASSES:,}.")
     notes += [f"{shown(folders[split])} has no class folders, so it is not used" for split in found if not found[split]]
     if strays:
-        notes.append(f"skipped {len(strays):,} other files: {listing((stray.name for stray in strays), 3)}")
+        notes.append(f"skipped {counted(len(strays), 'other file')}: {listing((stray.name for stray in strays), 3)}")
 
     paths = [file for split in found.values() for files in split.values() for file in files]
     x, given, start = cached(paths, list(folders.values()), size), {}, 0

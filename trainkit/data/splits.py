@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from trainkit.errors import Mistake
+from trainkit.errors import Mistake, counted
 
 # What people call their own splits.
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test", "t10k": "test"}
@@ -69,7 +69,7 @@ def twins(columns: Sequence[np.ndarray]) -> tuple[np.ndarray | None, list[str]]:
     _, first, inverse = np.unique(digest, return_index=True, return_inverse=True)
     if len(first) < FEWEST_DISTINCT_ROWS and 2 * len(first) < len(digest):
         return None, [f"only {len(first)} rows differ, so repeats count as separate observations"]
-    return first[inverse], [f"{len(digest) - len(first):,} duplicate rows stay in the same split as their twins"]
+    return first[inverse], [f"{counted(len(digest) - len(first), 'duplicate row')}, each kept in its twin's split"]
 
 
 def _interleave(order: np.ndarray, strata: np.ndarray, sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -8,6 +8,7 @@ from trainkit import console
 from trainkit.config.parts import label
 from trainkit.config.stored import storable
 from trainkit.config.tree import COMPONENTS, Config, flatten
+from trainkit.errors import counted
 from trainkit.files import shown
 from trainkit.jobs.advice import next_steps
 from trainkit.runs.folder import RunFolder, to_yaml
@@ -20,8 +21,8 @@ from trainkit.training.setup import Setup
 def header(config: Config, setup: Setup) -> list[str]:
     data, description = setup.data, setup.data.description
     rows = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
-    outputs = f"{description.out_features:,} {'classes' if description.classes else 'value'}"
-    outputs += "s" * (not description.classes and description.out_features > 1)
+    width = description.out_features
+    outputs = f"{width:,} classes" if description.classes else counted(width, "value")
     parameters = sum(p.numel() for p in setup.model.parameters())
     processes = f" x {setup.processes}" * (setup.processes > 1)
     batch = f"{setup.batch_size:,}" + (f" x {setup.accumulate}" if setup.accumulate > 1 else "")
@@ -32,7 +33,7 @@ def header(config: Config, setup: Setup) -> list[str]:
         f"model   {label(config, 'model')}: {parameters:,} parameters",
         *setup.notes,
         f"train   {label(config, 'loss')}, {label(config, 'optim')}{rate}, {label(config, 'schedule')}; "
-        f"{setup.epochs:,} epoch{'s' * (setup.epochs > 1)}, batch {batch}; best by {setup.monitor}",
+        f"{counted(setup.epochs, 'epoch')}, batch {batch}; best by {setup.monitor}",
         f"device  {devices.describe(setup.device)}{processes}, precision {config['precision']}",
     ]
 

@@ -10,7 +10,7 @@ from trainkit.config.compose import Composer, escaped, parse_all
 from trainkit.config.rules import RULES
 from trainkit.config.space import Plan, plan_sweep
 from trainkit.config.tree import Config, Values
-from trainkit.errors import Interrupted, Mistake, Problems, RunFailed
+from trainkit.errors import Interrupted, Mistake, Problems, RunFailed, counted
 from trainkit.files import shown, write
 from trainkit.jobs.advice import next_steps
 from trainkit.jobs.options import Options
@@ -99,8 +99,10 @@ def check(plan: Plan, first: Config, crew: Crew, options: Options) -> set[str]:
     if not options.quiet:
         console.say("\n".join(line for line in passed[0]["report"] if line.startswith(("data", " "))))
         pruning = ", pruned by successive halving" * plan.prune
-        workers = "a cluster" if plan.launcher else f"{len(crew.children)} worker{'s' * (len(crew.children) > 1)}"
-        console.say(f"sweep   {plan.method}: {plan.trials} trials on {workers}{pruning}; ranked by {plan.monitor}")
+        workers = "a cluster" if plan.launcher else counted(len(crew.children), "worker")
+        console.say(
+            f"sweep   {plan.method}: {counted(plan.trials, 'trial')} on {workers}{pruning}; ranked by {plan.monitor}"
+        )
     return {name for result in passed for name in result["code"]}
 
 
@@ -170,7 +172,9 @@ def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, trust
             announce(folder, plan, rows[0])
     problems = [f"trial {trial.number} failed: {trial.error}" for trial in trials if trial.error and not trial.diverged]
     if unfinished := plan.trials - sum(trial.status != "running" for trial in trials):
-        problems.append(f"{unfinished} trials did not end. Continue with: {console.command('resume', folder.path)}")
+        problems.append(
+            f"{counted(unfinished, 'trial')} did not end. Continue with: {console.command('resume', folder.path)}"
+        )
     elif rows[0]["status"] != "finished":
         problems.append("no trial finished.")
     if problems:

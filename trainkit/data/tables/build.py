@@ -17,7 +17,7 @@ from trainkit.data.tables.columns import EMPTY, ID, LABELS, Column, Reader, by_r
 from trainkit.data.tables.encode import encode
 from trainkit.data.tables.files import read_file
 from trainkit.data.tables.sheet import Reading
-from trainkit.errors import Mistake, Problems
+from trainkit.errors import Mistake, Problems, counted
 
 MOST_LEVELS = 200  # of one category column: rarer values count as unseen
 FIT_ROWS = 50_000  # quartiles are taken from at most this many training rows
@@ -67,7 +67,9 @@ def table(
     if len(kept) < len(y):
         y, values = y[kept], {name: column[kept] for name, column in values.items()}
     if len(kept) < 3:
-        raise Mistake(f"{source.name} has {len(kept)} rows with a target, too few to train on.")
+        raise Mistake(f"{source.name} has {counted(len(kept), 'row')} with a target, too few to train on.")
+    if not classes and (y == y[0]).all():
+        raise Mistake(f"the target '{targets[0]}' has the one value {y[0, 0]:g}, so there is nothing to learn.")
     groups, notes = grouping(reader, split, by, columns, kept, [*values.values(), *y.reshape(len(y), -1).T])
     held_out = ("val",) if test_path else ("val", "test")
     rows = splitter.split(len(y), held_out, y if classes else None, groups, in_order=split == "time")
@@ -91,7 +93,7 @@ def table(
         given["test"] = test.x, test.y
         notes += [f"{Path(test_path).name}: {note}" for note in test.notes]
     data = with_splits(source.name, description, given, rows)
-    dropped = [f"dropped {len(labelled) - len(kept):,} rows with no target"] * (len(kept) < len(labelled))
+    dropped = [f"dropped {counted(len(labelled) - len(kept), 'row')} with no target"] * (len(kept) < len(labelled))
     data.report = [
         *report.columns(description, x, left_out),
         *source.notes,

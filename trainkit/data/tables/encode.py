@@ -13,7 +13,7 @@ from trainkit.data.description import Description
 from trainkit.data.tables.columns import LABELS, Column, Reader, by_rows, side_by_side
 from trainkit.data.tables.files import from_memory, read_file
 from trainkit.data.tables.sheet import Reading, Sheet
-from trainkit.errors import Mistake, listing
+from trainkit.errors import Mistake, counted, listing
 
 
 def encode(description: Description, source: Any, labelled: bool) -> Inputs:
@@ -43,7 +43,7 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
         kept = y >= 0 if description.classes else ~np.isnan(y).any(1)
         if not kept.any():
             raise Mistake(f"{sheet.name} has no row with a target.")
-        notes += [f"dropped {np.sum(~kept):,} rows with no target"] * (not kept.all())
+        notes += [f"dropped {counted(int(np.sum(~kept)), 'row')} with no target"] * (not kept.all())
         return Inputs(x[kept], y[kept], notes=notes)
     result = Inputs(x, notes=notes)
     # A line that could not be read keeps its place, so that the answers still line up with the input.

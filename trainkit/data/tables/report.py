@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from trainkit.data.description import Description
 from trainkit.data.tables.columns import LABELS, Column, Reader
-from trainkit.errors import listing
+from trainkit.errors import counted, listing
 
 SAMPLE_ROWS, MOST_INPUTS = 5000, 300  # looked at for suspicious columns
 PLURALS = {"number": "numbers", "category": "categories", "boolean": "booleans", "date": "dates", "time": "times"}
@@ -30,7 +30,7 @@ def _owners(description: Description) -> list[Column]:
 
 def columns(description: Description, x: np.ndarray, reasons: dict[str, str]) -> list[str]:
     kinds = Counter(column["type"] for column in description.columns)
-    lines = [f"{len(x):,} rows, {kinds.total():,} features"]
+    lines = [f"{len(x):,} rows, {counted(kinds.total(), 'feature')}"]
     for kind in (kind for kind in PLURALS if kinds[kind]):
         names = listing((column["name"] for column in description.columns if column["type"] == kind), 8)
         lines.append(f"{kinds[kind]:,} {PLURALS[kind] if kinds[kind] > 1 else kind}: {names}")
