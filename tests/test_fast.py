@@ -250,3 +250,9 @@ def test_a_compiled_model_trains_and_is_stored_as_the_plain_one(monkeypatch):
     assert graphs
     torch.testing.assert_close(weights(run), weights(plain))
     assert run.evaluate()["test/loss"] == pytest.approx(plain.metrics["test/loss"])
+
+
+def test_a_layer_that_works_in_place_does_not_spoil_a_full_batch():
+    layers = "[{_target_:torch.nn.LeakyReLU,inplace:true},{_target_:torch.nn.Flatten},{_target_:torch.nn.Linear}]"
+    job = "model=sequential", f"model.layers={layers}", "data.size=8", "batch_size=full", "epochs=4", "optim=sgd"
+    torch.testing.assert_close(weights(train(*job)), weights(train(*job, "fast=false")))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -102,11 +103,19 @@ class Scoring:
     batch_size: int
     rank: int = 0
     world: int = 1
+    reusable: bool = False  # whether a split of one batch may be prepared just once
 
     def __len__(self) -> int:
         return math.ceil(len(self.split) / self.world / self.batch_size)
 
     def __iter__(self) -> Iterator[Pair]:
+        return iter(self._whole) if self.reusable and len(self) == 1 else self._read()
+
+    @cached_property
+    def _whole(self) -> list[Pair]:
+        return list(self._read())
+
+    def _read(self) -> Iterator[Pair]:
         mine = torch.arange(len(self.split)).tensor_split(self.world)[self.rank]
         indices = [mine[number * self.batch_size :][: self.batch_size] for number in range(len(self))]
         return ((self.prepare(x), y) for x, y in self.split.read(indices))

@@ -1,5 +1,6 @@
 """A few words for writing vector loops in Python, which LLVM then compiles for this CPU."""
 
+import array
 import ctypes
 import functools
 import hashlib
@@ -208,11 +209,11 @@ class Library:
         alone, parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(address), _openmp()
 
         def call(arguments: Sequence[int], threads: int) -> None:
-            block = (ctypes.c_int64 * len(arguments))(*arguments)
+            block = array.array("q", arguments)
             if threads > 1 and parallel:
-                parallel(address, block, threads, 0)
+                parallel(address, block.buffer_info()[0], threads, 0)
             else:
-                alone(block)
+                alone(block.buffer_info()[0])
 
         return call
 

@@ -1,5 +1,6 @@
 """The one LightningModule. Lightning runs the loops and the callbacks; each of its batches is a chunk of steps."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Iterator
@@ -38,7 +39,7 @@ class Learner(pl.LightningModule):
         self.automatic_optimization = False
         self.model = setup.model
         self.parts, self.state, self.progress, self.reporter, self.hooks = setup, state, state.progress, reporter, hooks
-        self.batches = setup.batches()
+        self.batches, self.scoring = setup.batches(), functools.cache(setup.scoring)
         self.run_step = speed.speed_up(setup, state, reporter.note)
         self.losses: list[Tensor] = []  # of steps that are not booked yet, still on the device
         self.clock = Clock()
@@ -56,7 +57,7 @@ class Learner(pl.LightningModule):
         return Epochs(self)
 
     def val_dataloader(self) -> Any:
-        return self.parts.scoring("val") if "val" in self.parts.data.splits else []
+        return self.scoring("val") if "val" in self.parts.data.splits else []
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # batches are made on the device
@@ -189,7 +190,7 @@ class Learner(pl.LightningModule):
         """Scores a split outside Lightning's validation loop."""
         self.parts.ranks.share_buffers(self.model)
         modes = [(module, module.training) for module in self.model.modules()]
-        self._judge(split, *self.parts.predictor.outputs(self.parts.scoring(split)))
+        self._judge(split, *self.parts.predictor.outputs(self.scoring(split)))
         for module, training in modes:
             module.training = training
 

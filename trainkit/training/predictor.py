@@ -87,6 +87,9 @@ class Predictor:
     def outputs(self, batches: Scoring) -> Pair:
         """The outputs for all of `batches`, and their targets."""
         self.model.eval()
+        if len(batches) == 1:
+            ((x, y),) = batches
+            return self.output(x), y
         scored = Scored(len(batches.split))
         for x, y in batches:
             scored.add(self.output(x), y)

@@ -65,9 +65,16 @@ class Setup:
         """Whether Lightning has to see every step."""
         return not self.fast or bool(self.callbacks) or self.ranks.world > 1 or bool(COUNT_BATCHES & set(self.trainer))
 
+    @property
+    def reuses_batches(self) -> bool:
+        """Not where a batch might be changed in place."""
+        in_place = any(getattr(module, "inplace", False) for module in self.model.modules())
+        return self.fast and not (self.own_code or self.callbacks or in_place)
+
     def scoring(self, split: str) -> Scoring:
         scoring = self.predictor.scoring(self.data.splits[split], self.ranks.rank, self.ranks.world)
-        return replace(scoring, batch_size=self.batch_size) if "limit_val_batches" in self.trainer else scoring
+        rows = self.batch_size if "limit_val_batches" in self.trainer else scoring.batch_size
+        return replace(scoring, batch_size=rows, reusable=self.reuses_batches)
 
     def batches(self) -> Batches:
         values = self.batch_size * self.accumulate * self.data.description.sizes()["in_features"]
@@ -82,7 +89,7 @@ class Setup:
             fewest=2 if any(isinstance(module, _BatchNorm) for module in self.model.modules()) else 1,
             summed=self.predictor.objective.summed,
             steps_per_chunk=1 if self.step_by_step else min(max(CHUNK_VALUES // values, 1), MOST_STEPS_IN_CHUNK),
-            reusable=self.fast and not self.own_code and not self.callbacks,
+            reusable=self.reuses_batches,
             rank=self.ranks.rank,
             world=self.ranks.world,
         )
