@@ -195,3 +195,9 @@ def test_a_folder_with_splits_is_scored_on_its_test_images_also_from_disk(monkey
     run = train("data=images", "data.path=photos", "model=lenet", "epochs=2")
     monkeypatch.setattr("trainkit.data.decode.IN_MEMORY_BYTES", 0)
     assert run.evaluate("photos") == pytest.approx(run.evaluate())
+
+
+def test_full_width_letters_are_the_same_category():
+    run, new = table_run(), customers(20, seed=1)
+    wide = new.replace({"plan": {"plus": "ｐｌｕｓ", "basic": "ＢＡＳＩＣ"}})
+    np.testing.assert_array_equal(run.probabilities(wide), run.probabilities(new))

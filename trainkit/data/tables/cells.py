@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -128,7 +129,9 @@ class Cells:
 
 
 def label_key(spelling: str, kind: str, exact: bool) -> str:
-    """What is left of a label without its letter case, a last full stop, or a spreadsheet's `.0`."""
+    """What is left of a label without its letters' case and width, a last full stop, or a spreadsheet's `.0`."""
+    # Not all of NFKC, which would take m² for m2.
+    spelling = re.sub("[\uff01-\uff5e]+", lambda wide: unicodedata.normalize("NFKC", wide[0]), spelling)
     key = re.sub(r"^(-?\d+)[.,]0+$", r"\1", spelling).rstrip(".") or spelling
     key = key if exact else key.casefold()
     return BOOLEANS.get(key, key) if kind == "boolean" else key
