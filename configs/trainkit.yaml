@@ -17,7 +17,7 @@ precision: 32       # 32, 64, bf16 or 16
 accumulate: 1       # batches in each optimizer step
 clip_norm: null
 clip_value: null
-monitor: null       # picks the best epoch; null: val/accuracy, else val/loss, else train/loss
+monitor: null       # picks the best epoch; null: by the data, val/loss or val/accuracy
 patience: null      # stop after this many epochs with no new best
 init: null          # a run whose best weights start this one
 out: null           # the run or sweep folder; null: a new one in outputs/

@@ -3,6 +3,7 @@
 from typing import Any
 
 import pytorch_lightning as pl
+from torch import nn
 
 from trainkit.config import targets
 from trainkit.config.parts import build_predictor, data_node, label, load_data, without
@@ -47,6 +48,7 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
     seed_globals(derive(config["seed"]))
     with problems.collect():
         predictor = build_predictor(config, data.description, device, min(batch_size, rows))
+        to_training_mode(predictor.model)
     with problems.collect(), refusals("callbacks"):
         callbacks = instantiate(config["callbacks"])
         if strangers := [type(callback).__name__ for callback in callbacks if not isinstance(callback, pl.Callback)]:
@@ -78,6 +80,7 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
         own_code=bool(foreign_targets(config.values)),
         processes=config["device"]["count"] * config["device"]["nodes"],
         ranks=ranks,
+        notes=["note    with no validation split, the epoch that is kept is unchecked"] * ("val" not in data.splits),
         **{key: config[key] for key in PASSED_ON},
     )
     try_out(config, setup)
@@ -119,8 +122,23 @@ def auto_batch_size(rows: int) -> int:
 
 
 def choose_monitor(config: Config, data: Data) -> str:
-    by_validation = "val/accuracy" if data.description.classes else "val/loss"
-    return config["monitor"] or (by_validation if "val" in data.splits else "train/loss")
+    """Accuracy is blind to a rare class, and to class weights: an epoch that never predicts it may score best."""
+    if config["monitor"] or "val" not in data.splits:
+        return config["monitor"] or "train/loss"
+    weighted = any(key.endswith("weight") and value is not None for key, value in config["loss"].items())
+    if weighted or not data.description.classes or data.description.kind == "table":
+        return "val/loss"
+    counts = data.splits["train"].targets.bincount(minlength=len(data.description.classes))
+    return "val/loss" if 2 * counts.min() * len(counts) < counts.sum() else "val/accuracy"
+
+
+def to_training_mode(model: nn.Module) -> None:
+    """Pretrained models arrive in eval mode. A part that is frozen keeps its mode, and so its statistics."""
+    frozen = [part for part in model.modules() if {p.requires_grad for p in part.parameters()} == {False}]
+    resting = [module for part in frozen for module in part.modules() if not module.training]
+    model.train()
+    for module in resting:
+        module.training = False
 
 
 def check_against_data(data: Data, augment: Augment, monitor: str) -> list[str]:

@@ -49,7 +49,7 @@ COUNT = whole(1)
 SEED = Rule("a whole number from 0 up", lambda value: type(value) is int and 0 <= value < 2**63)
 NAMES = TEXT | list_of(TEXT)
 COLUMN_TYPES = ("number", "category", "boolean", "date", "time")
-METRICS = ("loss", "accuracy", "top5", "f1", "auroc", "rmse", "mae", "r2")
+METRICS = ("loss", "accuracy", "top5", "f1", "auroc", "log_loss", "rmse", "mae", "r2")
 
 RULES: dict[str, Rule] = {
     "epochs": COUNT,

@@ -199,8 +199,7 @@ class Learner(pl.LightningModule):
         if setup.ranks.world > 1:
             outputs, ys = zip(*setup.ranks.gather((output.cpu().clone(), y.cpu().clone())))
             output, y = torch.cat(outputs).to(setup.device), torch.cat(ys)
-        loss_only = split == "train" and setup.monitor == "train/loss"
-        scores = metrics.score(setup.predictor.objective, output, y, split, loss_only)
+        scores = metrics.score(setup.predictor.objective, output, y, split, setup.monitor)
         if not math.isfinite(scores[f"{split}/loss"]):
             raise progress.diverged(f"{split}/loss became {scores[f'{split}/loss']}")
         progress.latest |= scores

@@ -11,15 +11,17 @@ def names(description: Description) -> list[str]:
     count = len(description.classes)
     if not count:
         return ["loss", "rmse", "mae", "r2"]
-    return ["loss", "accuracy", *["top5"] * (count > 5), "f1", *["auroc"] * (count == 2)]
+    return ["loss", "accuracy", *["top5"] * (count > 5), "f1", *["auroc"] * (count == 2), "log_loss"]
 
 
-def score(objective: Objective, output: Tensor, y: Tensor, split: str, loss_only: bool = False) -> dict[str, float]:
+def score(objective: Objective, output: Tensor, y: Tensor, split: str, monitor: str = "") -> dict[str, float]:
     """`output` is (rows, width), on the objective's device. `y` is in its own units."""
     scores = {"loss": objective(output, objective.encode(y).to(output.device))}
-    if not loss_only:
+    if (split, monitor) != ("train", "train/loss"):
         answer, y = objective.answer(output.cpu().double()), y.cpu()
         scores |= _of_classes(answer, y) if objective.description.classes else _of_values(answer, y)
+        if monitor.endswith("/log_loss"):  # else it would mostly repeat the loss
+            scores["log_loss"] = -answer.gather(1, y[:, None]).clamp(min=1e-15).log().mean()
     return {f"{split}/{name}": float(value) for name, value in scores.items()}
 
 

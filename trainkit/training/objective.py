@@ -1,6 +1,7 @@
 """Fits any loss to the task: what its targets look like, and what the model's outputs then mean."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -84,6 +85,26 @@ class Objective(nn.Module):
         elif isinstance(self.loss, nn.NLLLoss):
             output = output.log_softmax(1)  # leaves log-probabilities as they are, so either kind of model works
         return self.loss(output, y)
+
+    @property
+    def weighs_rows(self) -> bool:
+        """Whether the loss is a mean over its classes' weights, and not over rows."""
+        loss: Any = self.loss
+        by_class = type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss) and not self.summed
+        return by_class and (loss.weight is not None or loss.ignore_index >= 0)
+
+    def row_weights(self, y: Tensor) -> Tensor:
+        loss: Any = self.loss
+        counted = (y != loss.ignore_index).to(self.dtype)
+        return counted if loss.weight is None else counted * loss.weight[y]
+
+    def weighted_sum(self, output: Tensor, y: Tensor) -> Tensor:
+        """The loss before it is divided by the sum of `row_weights`, which for a part of a batch may be 0."""
+        loss: Any = self.loss
+        output, smoothing = self.shaped(output, len(y)).to(self.dtype), getattr(loss, "label_smoothing", 0.0)
+        return F.cross_entropy(
+            output, y, loss.weight, ignore_index=loss.ignore_index, reduction="sum", label_smoothing=smoothing
+        )
 
     def answer(self, output: Tensor) -> Tensor:
         """(rows, width) outputs as class probabilities, or as values in the target's own units."""

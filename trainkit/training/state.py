@@ -22,7 +22,7 @@ class State:
     def __init__(self, setup: Setup, checkpoint: dict[str, Any] | None = None) -> None:
         self.setup, self.checkpoint = setup, checkpoint
         self.optimizer = setup.make_optimizer(setup.model.parameters(), **setup.speed.get("optimizer", {}))
-        self.step = Step(setup.predictor, self.optimizer, setup.clip_norm, setup.clip_value)
+        self.step = Step(setup.predictor, self.optimizer, setup.clip_norm, setup.clip_value, setup.ranks)
         self.schedule: LRScheduler | None = None
         self.progress = Progress(setup.epochs)
         self.best: dict[str, Any] | None = None  # in memory, so that a new best costs no write

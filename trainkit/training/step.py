@@ -9,6 +9,7 @@ from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
 from torch.optim import Optimizer
 
 from trainkit.data.batches import Batch
+from trainkit.training.devices import Ranks
 from trainkit.training.predictor import Predictor
 
 
@@ -20,10 +21,15 @@ def needs_closure(optimizer: Optimizer) -> bool:
 
 class Step:
     def __init__(
-        self, predictor: Predictor, optimizer: Optimizer, clip_norm: float | None, clip_value: float | None
+        self,
+        predictor: Predictor,
+        optimizer: Optimizer,
+        clip_norm: float | None,
+        clip_value: float | None,
+        ranks: Ranks,
     ) -> None:
         self.objective, self.autocast, self.optimizer = predictor.objective, predictor.autocast, optimizer
-        self.clip_norm, self.clip_value = clip_norm, clip_value
+        self.clip_norm, self.clip_value, self.ranks = clip_norm, clip_value, ranks
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.scaler = torch.amp.GradScaler(predictor.device.type) if predictor.low == torch.float16 else None
         self.needs_closure = needs_closure(optimizer)
@@ -50,11 +56,15 @@ class Step:
         self.notify("on_before_zero_grad")
         for parameter in self.parameters:  # zero_grad, without the profiler span that costs more than it does
             parameter.grad = None
-        losses = []
+        losses, in_parts = [], len(batches) > 1 or self.ranks.world > 1
+        row_weight = self._mean_row_weight(batches) if in_parts and self.objective.weighs_rows else None
         for x, y, weight in batches:
             with self.autocast():
                 output = self.forward(x)
-            loss = self.objective(output, y)
+            if row_weight is None:
+                loss = self.objective(output, y)
+            else:
+                loss = self.objective.weighted_sum(output, y) / (len(y) * row_weight)
             if weight != 1:
                 loss = loss * weight
             self.backward(self.scaler.scale(loss) if self.scaler else loss)
@@ -67,6 +77,11 @@ class Step:
         if self.clip_norm is not None:
             self.unclipped_norm = clip_grad_norm_(self.parameters, self.clip_norm)
         return sum(losses[1:], losses[0])
+
+    def _mean_row_weight(self, batches: Sequence[Batch]) -> Tensor:
+        """Over the whole step, on every rank: each part must be divided by what one large batch would be."""
+        parts = [self.objective.row_weights(y).mean() * weight for _, y, weight in batches]
+        return self.ranks.mean(torch.stack(parts).sum())
 
     def gradient_norm(self) -> float:
         """The last step's, before it was clipped by norm."""
