@@ -11,7 +11,7 @@ from helpers import assert_identical, bars, idx_bytes, refused, stop_at, train, 
 from PIL import Image
 
 import trainkit
-from trainkit.data import arrays, decode
+from trainkit.data import arrays, decode, image_cache
 from trainkit.data.images import images
 from trainkit.data.splits import Splitter
 from trainkit.errors import Mistake
@@ -38,7 +38,9 @@ def rotated(path):
 def test_every_mode_gives_the_same_pixels(save):
     save("a.png")
     for channels in (1, 3):
-        np.testing.assert_array_equal(decode.decode_all([Path("a.png")], (channels, 16, 16))[0], [PICTURE] * channels)
+        np.testing.assert_array_equal(
+            decode.decode_all([Path("a.png")], (channels, 16, 16), {})[0], [PICTURE] * channels
+        )
 
 
 def test_classes_match_by_name_across_splits_and_strays_are_skipped():
@@ -78,7 +80,7 @@ def test_images_are_decoded_once_and_the_cache_notices_changes(monkeypatch):
     Image.new("RGB", (20, 20)).save("p/red/1.png")
     os.utime("p/red/1.png", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert images(Splitter(), "p").fingerprint != first.fingerprint
-    assert len(list(Path("cache").rglob("*.npy"))) == 1
+    assert len(list(Path("cache").rglob("*.npy"))) == 2
 
 
 def test_data_on_disk_trains_as_data_in_memory_does(monkeypatch):
@@ -87,7 +89,7 @@ def test_data_on_disk_trains_as_data_in_memory_does(monkeypatch):
     np.save("y.npy", y)
     kinds = [("data=images", f"data.path={write_photos('p')}"), ("data=arrays", "data.path=x.npy", "data.target=y.npy")]
     in_memory = [train(*kind, "epochs=1", "data.augment=true") for kind in kinds]
-    for module in (decode, arrays):
+    for module in (image_cache, arrays):
         monkeypatch.setattr(module, "IN_MEMORY_BYTES", 0)
     assert isinstance(images(Splitter(), "p").splits["train"].x, np.memmap)
     assert isinstance(arrays.arrays(Splitter(), "x.npy", "y.npy").splits["train"].x, np.memmap)

@@ -15,7 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from trainkit.data.splits import Splitter
-from trainkit.data.tables import dates, files, table
+from trainkit.data.tables import dates, table, workbook
 from trainkit.data.tables.cells import Cells
 from trainkit.errors import Mistake
 
@@ -264,7 +264,7 @@ def test_oversized_input_is_refused_before_it_is_unpacked(monkeypatch):
     book = openpyxl.Workbook()
     book.active["A1"], book.active["XFD1048576"] = "churn", 1
     book.save("far.xlsx")
-    monkeypatch.setattr(files, "MAX_WORKBOOK_BYTES", 1 << 20)
+    monkeypatch.setattr(workbook, "MAX_BYTES", 1 << 20)
     with zipfile.ZipFile("bomb.xlsx", "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("xl/worksheets/sheet1.xml", bytes(2 << 20))
     for path in ("far.xlsx", "bomb.xlsx"):
@@ -285,7 +285,7 @@ def test_numbers_read_back_in_any_style(values, marks):
     st.sampled_from(["%Y-%m-%d %H:%M:%S", "%d/%m/%y %I:%M:%S %p", "%a, %d %b %Y %H.%M.%S", "%Y/%m/%dT%H:%M:%S+02:00"]),
 )
 def test_dates_read_back_in_any_style(moment, pattern):
-    parts = dates.date_parts(dates.read_dates(pa.array([moment.strftime(pattern)])).day_first)
+    parts = dates.date_parts(dates.read_dates(pa.array([moment.strftime(pattern)]), 2069).day_first)
     days, hour = (moment - datetime.datetime(1970, 1, 1)).days, moment.hour + moment.minute / 60 + moment.second / 3600
     assert [part[0] for part in parts.values()] == pytest.approx(
         [days, moment.timetuple().tm_yday, moment.weekday(), hour]

@@ -1,5 +1,5 @@
 # @package _global_
-# CSV, TSV, whitespace-separated text, Parquet or a workbook.
+# CSV, TSV, whitespace-separated text, JSON lines, Parquet or a workbook.
 defaults:
   - override /model: mlp
   - _self_
@@ -13,8 +13,10 @@ data:
   ignore: []       # columns to leave out
   types: {}        # column: number, category, boolean, date or time
   missing: []      # more codes for a missing cell
-  split: random    # random, time or group
+  not_missing: []  # usual codes for one, such as NA, that are labels here
+  split: auto      # random, time or group; auto: time for a series, else random
   split_by: null   # the column for a split by time or group
+  header: auto     # rows of the header; 0 for none
   encoding: null   # null: UTF-8, UTF-16, cp1252 or GB18030
   decimal: null    # point or comma, where the file does not show it
   dayfirst: null   # true or false, where the file does not show it

@@ -16,7 +16,7 @@ from PIL import Image
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from trainkit.data import summary
+from trainkit.data import depth, summary
 from trainkit.data.arrays import as_targets, describe_targets
 from trainkit.data.assemble import missing_splits
 from trainkit.data.dataset import Data, Pair, Split, fingerprint
@@ -34,12 +34,12 @@ MAX_STREAM_ROWS = 10_000_000
 FEWEST_ROWS_FOR_WORKERS = 256
 
 
-def as_pair(item: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
+def as_pair(item: Any, name: str, ranges: depth.Ranges) -> tuple[np.ndarray, np.ndarray]:
     if not isinstance(item, tuple | list) or len(item) != 2:
         raise Mistake(f"{name} must give (input, target) pairs, but gives a {type(item).__name__}.")
     x, y = item
     if isinstance(x, Image.Image):
-        x = pixels(x, (1 if x.mode in GREY_MODES else 3, x.height, x.width))
+        x = pixels(x, (1 if x.mode in GREY_MODES else 3, x.height, x.width), ranges)
     x, y = (part.detach().numpy() if isinstance(part, Tensor) else np.asarray(part) for part in (x, y))
     if x.dtype.kind not in "biuf":
         raise Mistake(f"{name} must give tensors, arrays or images as inputs, but gives a {type(item[0]).__name__}.")
@@ -49,8 +49,8 @@ def as_pair(item: Any, name: str) -> tuple[np.ndarray, np.ndarray]:
 class Rows(Dataset[Any]):
     """Whole batches of a Dataset. Each row is seeded by itself, so its worker and its batch make no difference."""
 
-    def __init__(self, dataset: Any, name: str) -> None:
-        self.dataset, self.name = dataset, name
+    def __init__(self, dataset: Any, name: str, ranges: depth.Ranges) -> None:
+        self.dataset, self.name, self.ranges = dataset, name, ranges
 
     def __getitem__(self, request: Any) -> Any:
         seed, rows = request
@@ -58,7 +58,7 @@ class Rows(Dataset[Any]):
             pairs = []
             for row in rows:
                 seed_globals(derive(seed, row))
-                pairs.append(as_pair(self.dataset[row], self.name))
+                pairs.append(as_pair(self.dataset[row], self.name, self.ranges))
             if len(shapes := {(x.shape, y.shape) for x, y in pairs}) > 1:
                 raise Mistake(f"{self.name} gives items of different shapes: {sorted(shapes)[:2]}. Resize or pad them.")
         except Mistake as mistake:
@@ -119,8 +119,8 @@ class Streamed(Split):
 class Spooled:
     """An IterableDataset read once into a temporary file, so that it can be split, shuffled and resumed."""
 
-    def __init__(self, dataset: Iterable[Any], name: str) -> None:
-        pairs = (as_pair(item, name) for item in dataset)
+    def __init__(self, dataset: Iterable[Any], name: str, ranges: depth.Ranges) -> None:
+        pairs = (as_pair(item, name, ranges) for item in dataset)
         self.targets: list[np.ndarray] = []
         with tempfile.TemporaryFile() as file:
             first = next(pairs, None)
@@ -148,13 +148,23 @@ class Spooled:
         return self.x[row], self.targets[row]
 
 
+def spread(count: int) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, min(count, SAMPLE_ROWS), dtype=int)).tolist()
+
+
+def pixel_ranges(items: Iterable[Any]) -> dict[str, list[float]]:
+    """Reads no further than the first item unless that has an image."""
+    inputs: Iterator[Any] = (item[0] if isinstance(item, tuple | list) and item else None for item in items)
+    return depth.fit(map(depth.extremes, itertools.takewhile(lambda x: isinstance(x, Image.Image), inputs)))
+
+
 def scan(rows: Rows, workers: int) -> tuple[np.ndarray, np.ndarray]:
     """A sample of the inputs, and every target: from `.targets` if that matches the items, else by reading all."""
     count = len(rows.dataset)
     if not count:
         raise Mistake(f"{rows.name} has no items.")
-    picked = np.unique(np.linspace(0, count - 1, SAMPLE_ROWS, dtype=int))
-    x, y = next(rows.stream(0, [picked.tolist()], 0))
+    picked = spread(count)
+    x, y = next(rows.stream(0, [picked], 0))
     listed = np.asarray(getattr(rows.dataset, "targets", ()))
     if listed.shape[:1] == (count,) and np.array_equal(listed[picked], y):
         return x.numpy(), listed
@@ -164,22 +174,28 @@ def scan(rows: Rows, workers: int) -> tuple[np.ndarray, np.ndarray]:
 
 def from_dataset(name: str, found: Any, splitter: Splitter, task: str | None, workers: int) -> Data:
     """`found` is a Dataset, or a mapping from train, val and test to Datasets."""
-    sources = {}
+    sources, ranges = {}, dict(splitter.kept.description.ranges) if splitter.kept else {}
     for key, dataset in (found if isinstance(found, Mapping) else {"train": found}).items():
         if isinstance(dataset, IterableDataset):
-            dataset = Spooled(dataset, name)
+            items = iter(dataset)
+            first = list(itertools.islice(items, SAMPLE_ROWS))
+            ranges |= pixel_ranges(first) | ranges
+            dataset = Spooled(itertools.chain(first, items), name, ranges)
         if key not in SPLIT_NAMES or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
             raise Mistake(f"{name} must give a Dataset with a length, or a dict of them named train, val and test.")
-        sources[SPLIT_NAMES[key]] = Rows(dataset, name)
+        sources[SPLIT_NAMES[key]] = Rows(dataset, name, ranges)
     if "train" not in sources:
         raise Mistake(f"{name} gives no Dataset named train.")
+    train = sources["train"].dataset
+    ranges |= pixel_ranges(train[row] for row in spread(len(train))) | ranges
     scans = {split: scan(rows, workers) for split, rows in sources.items()}
     sample = scans["train"][0]
-    description = Description("custom", list(sample.shape[1:]), sample.dtype.name)
+    description = Description("custom", list(sample.shape[1:]), sample.dtype.name, ranges=ranges)
     describe_targets(description, [y for _, y in scans.values()], task)
     ys = {split: as_targets(description, y, name) for split, (_, y) in scans.items()}
 
-    cut = splitter.split(len(ys["train"]), missing_splits(sources), ys["train"] if description.classes else None)
+    count, held_out, labels = len(ys["train"]), missing_splits(sources), ys["train"] if description.classes else None
+    cut = splitter.kept.cut(count, held_out) if splitter.kept else splitter.split(count, held_out, labels)
     owners = {split: ("train", index) for split, index in cut.items()}
     owners |= {split: (split, np.arange(len(ys[split]))) for split in sources if split != "train"}
     if not description.classes:

@@ -44,6 +44,11 @@ def fingerprint(*parts: Any) -> str:
     return digest.hexdigest()
 
 
+def has_target(y: np.ndarray) -> np.ndarray:
+    """A table's row may lack one: its class is then -1, or a value NaN."""
+    return y >= 0 if y.ndim == 1 else ~np.isnan(y).any(1)
+
+
 @dataclass
 class Split:
     """Some `rows` of raw inputs and their targets: class indices (n,), or values in their own units (n, targets)."""
@@ -54,8 +59,10 @@ class Split:
 
     @classmethod
     def of(cls, x: np.ndarray, y: np.ndarray, rows: np.ndarray | None = None) -> "Split":
+        """By default, of all the rows that have a target."""
         inputs = x if isinstance(x, np.memmap) else torch.from_numpy(x)
-        return cls(inputs, torch.from_numpy(y), torch.arange(len(y)) if rows is None else torch.from_numpy(rows))
+        rows = np.flatnonzero(has_target(y)) if rows is None else rows
+        return cls(inputs, torch.from_numpy(y), torch.from_numpy(rows))
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -1,30 +1,27 @@
-"""Image files to pixels, and the cache that makes it happen once."""
+"""Image files to pixels."""
 
-import hashlib
 import itertools
-import json
 import math
 import statistics
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import filelock
 import numpy as np
 from PIL import Image, ImageOps
 
+from trainkit.data import depth
 from trainkit.data.dataset import IN_MEMORY_BYTES
 from trainkit.errors import Mistake, Problems
-from trainkit.files import cache_folder, naming, replacing, shown
+from trainkit.files import shown
 from trainkit.processes import usable_cores
 
 MAX_PIXELS = 150_000_000  # in one file; a 100-megapixel camera is within it
-MAX_SIDE = 1024  # of data.size
 SMALLEST, LARGEST = 16, 64  # of the size chosen by default
 GREY_MODES = ("1", "L", "LA", "I", "F")
-DECODER_VERSION = 1  # part of the cache's key
+FILTER = Image.Resampling.BILINEAR
 
 
 @contextmanager
@@ -36,32 +33,22 @@ def _opened(path: Path) -> Iterator[Image.Image]:
             yield image
     except Image.DecompressionBombError:
         raise Mistake(f"{shown(path)} has more pixels than an image may have, {MAX_PIXELS:,}.") from None
-    except (OSError, ValueError, SyntaxError) as error:
+    except (OSError, ValueError, SyntaxError, Mistake) as error:
         reason = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else error
         raise Mistake(f"cannot read {shown(path)}: {reason}. Replace or remove it.") from None
 
 
-def pixels(image: Image.Image, shape: Sequence[int]) -> np.ndarray:
+def pixels(image: Image.Image, shape: Sequence[int], ranges: depth.Ranges) -> np.ndarray:
     """(channels, height, width) bytes: upright, on white where transparent, and stretched to `shape`."""
     channels, height, width = shape
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith(("I", "F")):  # convert() would clip these to white
-        values = np.asarray(image, np.float32)
-        top = (
-            65535
-            if image.mode.startswith("I;16") or values.max() > 255
-            else 1
-            if image.mode == "F" and values.max() <= 1
-            else 255
-        )
-        image = Image.fromarray(np.rint(np.nan_to_num(values / top).clip(0, 1) * 255).astype(np.uint8))
+    image = depth.to_bytes(ImageOps.exif_transpose(image), ranges)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB").resize((width, height), Image.Resampling.BILINEAR)
+    image = image.convert("L" if channels == 1 else "RGB").resize((width, height), FILTER)
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
-def decode(paths: Sequence[Path], shape: Sequence[int]) -> Iterator[np.ndarray]:
+def decode(paths: Sequence[Path], shape: Sequence[int], ranges: depth.Ranges) -> Iterator[np.ndarray]:
     """The images in order, a block at a time. Every unreadable file is named, not only the first."""
     problems = Problems()
 
@@ -69,8 +56,8 @@ def decode(paths: Sequence[Path], shape: Sequence[int]) -> Iterator[np.ndarray]:
         images = np.zeros((len(some), *shape), np.uint8)
         for index, path in enumerate(some):
             with problems.collect(), _opened(path) as image:
-                image.draft(None, (2 * max(shape), 2 * max(shape)))  # a JPEG decodes much faster when scaled down
-                images[index] = pixels(image, shape)
+                image.draft(None, (draft_side(shape),) * 2)
+                images[index] = pixels(image, shape, ranges)
         return images
 
     workers = usable_cores()
@@ -82,14 +69,35 @@ def decode(paths: Sequence[Path], shape: Sequence[int]) -> Iterator[np.ndarray]:
     Problems(sorted(problems)[:10]).report()
 
 
-def decode_all(paths: Sequence[Path], shape: Sequence[int]) -> np.ndarray:
-    """In memory, or in a temporary file when there are too many for that."""
-    if len(paths) * math.prod(shape) <= IN_MEMORY_BYTES:
-        return np.concatenate(list(decode(paths, shape)))
+def decode_all(paths: Sequence[Path], shape: Sequence[int], ranges: depth.Ranges) -> np.ndarray:
+    return gathered((len(paths), *shape), "u1", decode(paths, shape, ranges))
+
+
+def gathered(shape: tuple[int, ...], dtype: str, blocks: Iterable[np.ndarray]) -> np.ndarray:
+    """In memory, or in a temporary file when there is too much for that."""
+    if math.prod(shape) <= IN_MEMORY_BYTES:
+        return np.concatenate(list(blocks))
     with tempfile.TemporaryFile() as file:
-        file.writelines(images.data for images in decode(paths, shape))
+        file.writelines(block.data for block in blocks)
         file.flush()
-        return np.memmap(file, np.uint8, "r", shape=(len(paths), *shape))
+        return np.memmap(file, dtype, "r", shape=shape)
+
+
+def extremes(paths: Sequence[Path]) -> list[depth.Extremes | None]:
+    def of(path: Path) -> depth.Extremes | None:
+        with suppress(Mistake), _opened(path) as image:  # decoding names every bad file
+            return depth.extremes(image)
+        return None
+
+    maybe_deep = [path for path in paths if path.suffix.lower() not in (".jpg", ".jpeg")]
+    with ThreadPoolExecutor(usable_cores()) as pool:
+        found = dict(zip(maybe_deep, pool.map(of, maybe_deep)))
+    return [found.get(path) for path in paths]
+
+
+def draft_side(shape: Sequence[int]) -> int:
+    """A JPEG decodes much faster when scaled down on the way, to no less than this."""
+    return 2 * max(shape)
 
 
 def natural_shape(paths: Sequence[Path], size: int | None) -> tuple[int, int, int]:
@@ -102,37 +110,3 @@ def natural_shape(paths: Sequence[Path], size: int | None) -> tuple[int, int, in
                 grey = grey and image.mode.partition(";")[0] in GREY_MODES
     side = size or min(max(int(statistics.median(sides or [0])), SMALLEST), LARGEST)
     return 1 if grey else 3, side, side
-
-
-def cached(paths: Sequence[Path], roots: Sequence[Path], size: int | None) -> np.ndarray:
-    """All of `paths` as one array, from a file that is written again whenever any of them changes."""
-    if size and size > MAX_SIDE:
-        raise Mistake(f"data.size={size} is above the limit, {MAX_SIDE}.")
-    stats = [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path in paths for stat in [path.stat()]]
-    slot = cache_folder() / "images" / _digest([*map(str, roots), size])
-    file = slot / f"{_digest([DECODER_VERSION, stats])}.npy"
-    with naming(slot, Mistake):
-        slot.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(slot / ".lock"):  # a sweep's workers all arrive at once
-        if not _is_whole(file):
-            shape = natural_shape(paths, size)
-            for stale in [*slot.glob("*.npy"), *slot.glob(".*.partial")]:
-                stale.unlink()
-            with replacing(file) as out:
-                header = {"descr": "|u1", "fortran_order": False, "shape": (len(paths), *shape)}
-                np.lib.format.write_array_header_1_0(out, header)
-                for images in decode(paths, shape):
-                    out.write(images.data)
-        return np.load(file, mmap_mode="r" if file.stat().st_size > IN_MEMORY_BYTES else None)
-
-
-def _is_whole(file: Path) -> bool:
-    try:
-        np.load(file, mmap_mode="r")
-    except (OSError, ValueError, EOFError):
-        return False
-    return True
-
-
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:24]

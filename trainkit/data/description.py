@@ -22,6 +22,7 @@ class Description:
     scale: list[float] = field(default_factory=list)
     target_center: list[float] = field(default_factory=list)
     target_scale: list[float] = field(default_factory=list)
+    ranges: dict[str, list[float]] = field(default_factory=dict)  # black and white, for each deep pixel type
     pad: int = 0  # black pixels added around an image
     # A table's raw row is its numbers, then a code for each category column.
     columns: list[dict[str, Any]] = field(default_factory=list)
@@ -37,6 +38,10 @@ class Description:
     @property
     def is_image(self) -> bool:
         return len(self.raw_shape) == 3
+
+    @property
+    def takes_image_files(self) -> bool:
+        return self.is_image and self.raw_dtype == "uint8" and self.raw_shape[0] in (1, 3)
 
     @property
     def in_shape(self) -> tuple[int, ...]:

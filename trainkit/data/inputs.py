@@ -74,21 +74,17 @@ def _arrays(description: Description, x: np.ndarray, y: np.ndarray | None, what:
 
 def _pictures(description: Description, sources: list[Any], root: Path | None, labelled: bool) -> Inputs:
     shape = description.raw_shape
-    if not description.is_image or description.raw_dtype != "uint8" or shape[0] not in (1, 3):
+    if not description.takes_image_files:
         raise Mistake(f"this run was not trained on image files. Give it an array with rows of shape {tuple(shape)}.")
     if isinstance(sources[0], Image.Image):
         if labelled:
             raise Mistake("to evaluate images, give a folder that has a folder for each class.")
-        return Inputs(np.stack([decode.pixels(image, shape) for image in sources]))
+        return Inputs(np.stack([decode.pixels(image, shape, description.ranges) for image in sources]))
     paths = [Path(source) for source in sources]
     names = [path.relative_to(root).as_posix() if root else str(path) for path in paths]
     y = None
     if labelled:
-        if (
-            root
-            and "test" in (splits := {images.SPLIT_NAMES.get(f.name.lower()): f for f in images.subfolders(root)})
-            and "train" in splits
-        ):
+        if root and "test" in (splits := images.split_folders(root)[0]):
             return _pictures(description, images.image_files(splits["test"]), splits["test"], labelled)
         folders = [
             name.partition("/")[0] if "/" in name and root else path.parent.name for name, path in zip(names, paths)
@@ -100,4 +96,4 @@ def _pictures(description: Description, sources: list[Any], root: Path | None, l
                 f"not {listing(unknown)}."
             )
         y = np.array([labels[folder] for folder in folders], np.int64)
-    return Inputs(decode.decode_all(paths, shape), y, names, "file")
+    return Inputs(decode.decode_all(paths, shape, description.ranges), y, names, "file")

@@ -1,17 +1,36 @@
 """Which rows train, validate and test."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainkit.data.description import Description
 from trainkit.errors import Mistake, counted
 
 # What people call their own splits.
 SPLIT_NAMES = {"train": "train", "training": "train", "test": "test", "testing": "test", "t10k": "test"}
 SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation"], "val")
 SMALL_DATA = 1000  # below this many rows, 10% is too few to tell one epoch from another
-FEWEST_DISTINCT_ROWS = 30
+ALWAYS_TOGETHER = 4  # copies, however small the data
+DRAWS, CLOSE_ENOUGH = 30, 0.02  # tries at a split with copies, and the share of its rows that may be of the wrong class
+Rows = dict[str, np.ndarray]  # row numbers, by split
+
+
+@dataclass(frozen=True)
+class Kept:
+    """What a stored run keeps of its data. With it the data is read as that run read it, whatever the rules are now."""
+
+    description: Description
+    rows: Rows | None  # None puts all in train
+    fingerprint: str | None
+    refusal: str  # what to say if the data is not the same
+
+    def cut(self, count: int, held_out: tuple[str, ...]) -> Rows:
+        """The rows of the splits that were cut from the source's train."""
+        rows = {name: index for name, index in (self.rows or {}).items() if name in ("train", *held_out)}
+        if any(index.max() >= count for index in rows.values()):
+            raise Mistake(self.refusal)
+        return rows or {"train": np.arange(count)}
 
 
 @dataclass(frozen=True)
@@ -19,6 +38,12 @@ class Splitter:
     val_size: float | None = None
     test_size: float | None = None
     split_seed: int = 0
+    kept: Kept | None = None  # a reader takes its rows from this, if there is one
+
+    def shares(self, count: int, held_out: tuple[str, ...]) -> dict[str, float]:
+        default = 0.15 if count < SMALL_DATA else 0.1
+        given = {"test": self.test_size, "val": self.val_size}
+        return {name: default if share is None else share for name, share in given.items() if name in held_out}
 
     def split(
         self,
@@ -27,15 +52,13 @@ class Splitter:
         labels: np.ndarray | None = None,
         groups: np.ndarray | None = None,
         in_order: bool = False,
-    ) -> dict[str, np.ndarray]:
+    ) -> Rows:
         """Row numbers for train and for each `held_out` split that gets any.
 
         Each class in `labels` is shared out in proportion, and keeps a row in train. Rows of one group stay together.
         With `in_order`, the groups with the highest values are held out, the very highest for the test.
         """
-        default = 0.15 if count < SMALL_DATA else 0.1
-        given = {"test": self.test_size, "val": self.val_size}
-        shares = {name: default if share is None else share for name, share in given.items() if name in held_out}
+        shares = self.shares(count, held_out)
         if sum(shares.values()) >= 1:
             raise Mistake("data.val_size and data.test_size leave no rows to train on. Lower them.")
         first = group_of = np.arange(count)
@@ -57,19 +80,43 @@ class Splitter:
         found = {name: np.flatnonzero(owner[group_of] == code) for code, name in enumerate(["train", *shares])}
         return {name: found[name] for name in ("train", "val", "test") if len(found.get(name, ()))}
 
+    def at_random(
+        self, count: int, held_out: tuple[str, ...], labels: np.ndarray | None, copies: np.ndarray | None
+    ) -> tuple[Rows, list[str]]:
+        """A split that keeps `copies` together, yet has the sizes and class shares of one that does not; and notes."""
+        rows, small = self.split(count, held_out, labels), self.small_groups(copies, held_out)
+        if copies is None or small is None or len(rows) == 1:
+            return rows, []
+        notes = []
+        if together := int(np.sum(small != np.arange(count))):
+            notes.append(f"{counted(together, 'duplicate row')}, each kept in its twin's split")
+        if apart := int(np.sum(small != copies)):
+            notes.append(
+                f"{counted(apart, 'row')} in repeats too large to keep together count as separate observations"
+            )
+        classes, best = np.zeros(count, int) if labels is None else labels, np.inf
+        wanted = {name: np.bincount(classes[index], minlength=classes.max() + 1) for name, index in rows.items()}
+        for draw in range(DRAWS if together else 0):
+            try:
+                drawn = replace(self, split_seed=self.split_seed + (draw << 64)).split(count, held_out, labels, small)
+            except Mistake:
+                return rows, ["too few rows differ, so repeats count as separate observations"]
+            error = max(
+                np.abs(np.bincount(classes[drawn[name]], minlength=len(counts)) - counts).sum() / counts.sum()
+                for name, counts in wanted.items()
+            )
+            rows, best = (drawn, error) if error < best else (rows, best)
+            if best <= CLOSE_ENOUGH:
+                break
+        return rows, notes
 
-def twins(columns: Sequence[np.ndarray]) -> tuple[np.ndarray | None, list[str]]:
-    """Groups that keep equal rows in one split, if any are equal; and what to tell the user."""
-    digest = np.zeros(1, np.uint64)
-    for count, column in enumerate(columns, 1):
-        digest = (digest ^ (column + 0.0).view(np.uint64)) * np.uint64(0x9E3779B97F4A7C15)
-        digest ^= digest >> np.uint64(29)
-        if count in (4, len(columns)) and np.diff(np.sort(digest)).all():  # a few columns often tell all rows apart
-            return None, []
-    _, first, inverse = np.unique(digest, return_index=True, return_inverse=True)
-    if len(first) < FEWEST_DISTINCT_ROWS and 2 * len(first) < len(digest):
-        return None, [f"only {len(first)} rows differ, so repeats count as separate observations"]
-    return first[inverse], [f"{counted(len(digest) - len(first), 'duplicate row')}, each kept in its twin's split"]
+    def small_groups(self, copies: np.ndarray | None, held_out: tuple[str, ...]) -> np.ndarray | None:
+        """Without the groups above a tenth of a held-out split, any one of which would skew it."""
+        if copies is None:
+            return None
+        share = min(filter(None, self.shares(len(copies), held_out).values()), default=0)
+        too_large = np.bincount(copies)[copies] > max(share * len(copies) / 10, ALWAYS_TOGETHER)
+        return np.where(too_large, np.arange(len(copies)), copies)
 
 
 def _interleave(order: np.ndarray, strata: np.ndarray, sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:

@@ -13,6 +13,7 @@ from trainkit.data.description import Description
 from trainkit.files import as_text
 
 ROWS_AT_ONCE = 200_000
+WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(\.0+)?")
 
 
 @dataclass
@@ -26,8 +27,8 @@ class Predictions:
         classes = self.description.classes
         if not classes:
             values = self.answers[:, 0] if self.answers.shape[1] == 1 else self.answers
-        elif all(re.fullmatch(r"0|-?[1-9]\d{0,17}(\.0+)?|0\.0+", name) for name in classes):
-            values = np.array([int(name.partition(".")[0]) for name in classes])[self.answers.argmax(1)]
+        elif len(set(wholes := [int(n.partition(".")[0]) for n in classes if WHOLE.fullmatch(n)])) == len(classes):
+            values = np.array(wholes)[self.answers.argmax(1)]
         elif sorted(name.lower() for name in classes) == ["false", "true"]:
             values = np.array([name.lower() == "true" for name in classes])[self.answers.argmax(1)]
         else:

@@ -1,4 +1,4 @@
-"""Tables: `files` and `layout` find the cells, `cells` reads them, `columns` types them, `build` makes a data set."""
+"""Tables: `files` finds the cells, `cells` reads them, `columns` types them, `build` makes a data set."""
 
 from trainkit.data.tables.build import table
 

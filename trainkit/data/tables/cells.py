@@ -1,11 +1,8 @@
-"""One column's cells read as numbers or as labels, however people spell them."""
+"""One column's cells read as numbers or as text, however people spell them."""
 
 import itertools
-import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
@@ -15,11 +12,8 @@ import pyarrow.compute as pc
 from trainkit.data.tables.sheet import tidy
 
 SAMPLE = 2000
-_MISSING = ("", "na", "n/a", "#n/a", "nan", "null", "?", "<na>")
-MISSING = sorted({"".join(case) for word in _MISSING for case in itertools.product(*zip(word, word.upper()))})
-BOOLEANS = dict.fromkeys(["true", "yes", "y", "t", "1"], "true") | dict.fromkeys(
-    ["false", "no", "n", "f", "0"], "false"
-)
+GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>"}
+GAP_SPELLINGS = sorted({"".join(case) for word in GAPS for case in itertools.product(*zip(word, word.upper()))})
 DECORATION = r"[$€£¥₹]\s*|\s*[%$€£¥₹]$|^'"  # the apostrophe is how a spreadsheet marks a number as text
 
 
@@ -31,14 +25,26 @@ def _number_pattern(mark: str, other: str) -> str:
 PATTERNS = {"point": _number_pattern(".", ","), "comma": _number_pattern(",", ".")}
 
 
-@dataclass
-class Labels:
-    codes: np.ndarray  # an index into `spellings` for each row; -1 where the cell is missing
-    spellings: list[str]
-
-
 def to_numpy(column: pa.ChunkedArray | pa.Array) -> np.ndarray:
     return column.to_numpy(zero_copy_only=False)
+
+
+def gap_texts(missing: Sequence[str], kept: Collection[str] = ()) -> list[str]:
+    """Every spelling of a gap: the usual ones that are not `kept` as values, and the user's `missing`."""
+    own = {spell(tidy(code)) for code in missing for spell in (str, str.lower, str.upper, str.title)}
+    return [code for code in GAP_SPELLINGS if code not in kept] + sorted(own)
+
+
+def gap_numbers(missing: Sequence[str]) -> list[float]:
+    numbers = []
+    for code in missing:
+        with suppress(ValueError):
+            numbers.append(float(code.replace(",", ".")))
+    return numbers
+
+
+def is_whole(values: np.ndarray) -> bool:
+    return all(bool((np.isnan(part) | (part == np.rint(part))).all()) for part in (values[:100], values))
 
 
 def _undecorated(text: pa.ChunkedArray) -> pa.ChunkedArray:
@@ -56,15 +62,13 @@ def _floats(text: pa.ChunkedArray) -> np.ndarray | None:
 
 class Cells:
     def __init__(self, column: pa.ChunkedArray, missing: Sequence[str]) -> None:
-        self.column, self.missing = column, [tidy(code) for code in missing]
+        self.column, self.missing = column, missing
         self.typed = not pa.types.is_string(column.type)
 
-    def text(self, column: pa.ChunkedArray | None = None, keep_na: bool = False) -> pa.ChunkedArray:
+    def text(self, column: pa.ChunkedArray | None = None, kept: Collection[str] = ()) -> pa.ChunkedArray:
         """Trimmed, and null where missing."""
         text = pc.utf8_trim_whitespace((self.column if column is None else column).cast(pa.string()))
-        spellings = [spell(code) for code in self.missing for spell in (str, str.lower, str.upper, str.title)]
-        codes = [code for code in MISSING if not (keep_na and code == "NA")] + spellings
-        return pc.if_else(pc.is_in(text, pa.array(codes)), None, text)
+        return pc.if_else(pc.is_in(text, pa.array(gap_texts(self.missing, kept))), None, text)
 
     @cached_property
     def sample(self) -> pa.ChunkedArray:
@@ -106,41 +110,21 @@ class Cells:
                 unreadable = to_numpy(pc.invert(readable).fill_null(False))
                 digits = pc.replace_substring_regex(pc.if_else(readable, text, None), rf"[^-+\deE{point}]", "")
                 values = to_numpy(pc.replace_substring(digits, ",", ".").cast(pa.float64()))
-        for code in self.missing:
-            with suppress(ValueError):
-                values = np.where(values == float(code.replace(",", ".")), np.nan, values)
+        for code in gap_numbers(self.missing):
+            values = np.where(values == code, np.nan, values)
         return values, np.flatnonzero(unreadable | np.isinf(values))
 
     @cached_property
-    def na_is_a_value(self) -> bool:
-        """Among other codes of two capitals, NA is North America or Namibia."""
-        others = pc.unique(self.sample).to_pylist()
-        return bool(others) and all(re.fullmatch("[A-Z]{2}", other) for other in others)
+    def _encoded(self) -> pa.DictionaryArray:
+        return self.column.cast(pa.string()).dictionary_encode().combine_chunks()
 
-    def distinct(self, keep_na: bool = False) -> tuple[np.ndarray, pa.Array]:
+    def distinct(self, kept: Collection[str] = ()) -> tuple[np.ndarray, pa.Array]:
         """Each row's index into the distinct texts, or -1; and those texts."""
-        raw = self.column.cast(pa.string()).dictionary_encode().combine_chunks()
-        clean = self.text(raw.dictionary, keep_na).dictionary_encode()  # far fewer cells to trim
+        raw = self._encoded
+        clean = self.text(raw.dictionary, kept).dictionary_encode()  # far fewer cells to trim
         return to_numpy(clean.indices.take(raw.indices).fill_null(-1)), clean.dictionary
 
-    def labels(self, keep_na: bool) -> Labels:
-        codes, texts = self.distinct(keep_na)
-        return Labels(codes, [tidy(text) for text in texts.to_pylist()])
-
-
-def label_key(spelling: str, kind: str, exact: bool) -> str:
-    """What is left of a label without its letters' case and width, a last full stop, or a spreadsheet's `.0`."""
-    # Not all of NFKC, which would take m² for m2.
-    spelling = re.sub("[\uff01-\uff5e]+", lambda wide: unicodedata.normalize("NFKC", wide[0]), spelling)
-    key = re.sub(r"^(-?\d+)[.,]0+$", r"\1", spelling).rstrip(".") or spelling
-    key = key if exact else key.casefold()
-    return BOOLEANS.get(key, key) if kind == "boolean" else key
-
-
-def label_style(spellings: Sequence[str]) -> tuple[str, bool]:
-    """Whether labels are a `boolean` or a `category`, and whether letter case tells them apart, as in AA, Aa and aa."""
-    folded = {label_key(spelling, "category", False) for spelling in spellings}
-    if folded <= set(BOOLEANS) and len({BOOLEANS[key] for key in folded}) == 2:
-        return "boolean", False
-    collide = len({label_key(spelling, "category", True) for spelling in spellings}) > len(folded)
-    return "category", collide and max(map(len, folded)) <= 2 and not folded <= {"m", "f"}
+    def counts(self) -> dict[str, int]:
+        """How many cells have each text, the usual codes for a gap among them."""
+        codes, texts = self.distinct(kept=GAP_SPELLINGS[1:])
+        return dict(zip(texts.to_pylist(), np.bincount(codes + 1, minlength=len(texts) + 1)[1:].tolist()))

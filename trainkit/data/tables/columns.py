@@ -12,18 +12,17 @@ import numpy as np
 import pyarrow.compute as pc
 
 from trainkit.data.description import FEW
-from trainkit.data.tables import dates
-from trainkit.data.tables.cells import Cells, label_key, label_style
-from trainkit.data.tables.sheet import Reading, Sheet
-from trainkit.errors import Mistake, Problems
+from trainkit.data.tables import dates, labels
+from trainkit.data.tables.cells import GAP_SPELLINGS, Cells
+from trainkit.data.tables.sheet import Reading, Sheet, tidy
+from trainkit.errors import Mistake, Problems, listing
 from trainkit.processes import usable_cores
 
 T = TypeVar("T")
 R = TypeVar("R")
 MAX_CATEGORIES = 100_000
 LABELS = ("category", "boolean")
-ID, FREE_TEXT, EMPTY = "id", "free text", "empty"
-ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uuid|guid|index|rowid|row ?number|serial)$|[a-z](Id|ID)$|^(?i:id)[^a-zA-Z]")
+EMPTY = "empty"
 
 
 @dataclass
@@ -34,9 +33,12 @@ class Column:
     type: str
     parts: list[str] = field(default_factory=list)  # of a date
     dayfirst: bool | None = None
+    last_year: int | None = None  # of the hundred that two digits stand for
+    zone: int | None = None  # seconds ahead of UTC, of the clock that other zones are brought to
     exact: bool = False  # whether letter case matters
-    keep_na: bool = False
+    kept: list[str] = field(default_factory=list)  # usual codes for a gap that are labels here
     levels: list[str] = field(default_factory=list)  # a category's vocabulary; "" stands for a missing cell
+    aliases: dict[str, str] = field(default_factory=dict)  # more names for its levels
 
     @property
     def inputs(self) -> list[str]:
@@ -49,6 +51,7 @@ class Reader:
     def __init__(self, sheet: Sheet, reading: Reading, habit: str | None = None) -> None:
         self.sheet, self.reading, self.habit = sheet, reading, habit
         self.cells = {name: Cells(column, reading.missing) for name, column in sheet.columns.items()}
+        self.notes: dict[str, str] = {}  # on how a column was read
 
     @cached_property
     def decimal(self) -> str | None:
@@ -82,22 +85,9 @@ class Reader:
             return "number"
         text = cells.sample.combine_chunks()
         found = dates.read_dates(text)
-        if np.isfinite(np.fmin(found.day_first, found.month_first)).mean() >= 0.9:
+        if np.isfinite(np.fmin(found.day_first, found.month_first)).mean() >= 0.9 and not found.versions:
             return "date"
-        return "time" if np.isfinite(dates.read_times(text)).mean() >= 0.9 else "category"
-
-    def useless_text(self, name: str) -> str | None:
-        cells = self.cells[name]
-        if len(set(cells.sample.to_pylist())) <= min(FEW, len(cells.sample) / 8):
-            return None
-        present = cells.text().drop_null()
-        distinct = pc.count_distinct(present).as_py()
-        words = np.mean([len(text.split()) for text in cells.sample.to_pylist()])
-        if words > 3 and distinct > max(5, len(present) / 8):
-            return FREE_TEXT
-        if distinct > max(FEW if distinct < len(present) else 5, len(present) / 2):
-            return FREE_TEXT if words > 1.5 else ID
-        return ID if distinct > max(FEW, len(present) / 10) and ID_NAME.search(name) else None
+        return "time" if np.isfinite(dates.read_times(text)[0]).mean() >= 0.9 else "category"
 
     def numbers(self, name: str) -> np.ndarray:
         cells = self.cells[name]
@@ -115,10 +105,10 @@ class Reader:
         self._refuse(name, unreadable, "a finite number")
         return values
 
-    def seconds(self, column: Column, name: str) -> np.ndarray:
-        """Learns the column's order of day and month, where it has none yet."""
+    def seconds(self, column: Column, name: str, learn: bool = False) -> np.ndarray:
+        """With `learn`, this file settles the column's century and zone."""
         codes, texts = self.cells[name].distinct()
-        found = dates.read_dates(texts)
+        found = dates.read_dates(texts, column.last_year)
         orders = (self.reading.dayfirst, found.order(), column.dayfirst)
         dayfirst = next((order for order in orders if order is not None), None)
         if dayfirst is None and len(found.ambiguous):
@@ -127,46 +117,68 @@ class Reader:
                 f"{self.sheet.where(row)}: '{texts[found.ambiguous[0]]}' in column '{name}' could have the day or "
                 "the month first. Set data.dayfirst=true or data.dayfirst=false."
             )
-        column.dayfirst = dayfirst if column.dayfirst is None else column.dayfirst
-        return self._spread(name, found.day_first if dayfirst else found.month_first, codes, "a date")
+        if learn:
+            column.dayfirst, column.last_year = dayfirst, found.last_year
+            if len(years := found.short_years):
+                self.notes[name] = f"{name}: two-digit years are read as {years.min():.0f} to {years.max():.0f}"
+        clock = found.day_first if dayfirst else found.month_first
+        return self._spread(name, clock + self._to_zone(column, found.zones, learn), codes, "a date")
 
-    def values(self, column: Column, name: str | None = None) -> dict[str, np.ndarray]:
+    def _to_zone(self, column: Column, zones: np.ndarray, learn: bool) -> np.ndarray | int:
+        """Seconds to add, so that equal moments are equal, by the clock that most of the training rows use."""
+        given, counts = np.unique(zones[~np.isnan(zones)], return_counts=True)
+        if learn and len(given):
+            column.zone = int(given[counts.argmax()])
+        if column.zone is not None:
+            return np.nan_to_num(column.zone - zones)
+        if len(given):
+            self.notes[column.name] = f"{column.name}: training had no time zones, so the clock is read as written"
+        return 0
+
+    def values(self, column: Column, name: str, learn: bool = False) -> dict[str, np.ndarray]:
         """The inputs that a number, time or date gives, by name. `name` is the column's in this file."""
-        name = name or column.name
         if column.type == "number":
             return {column.name: self.numbers(name)}
         if column.type == "time":
             codes, texts = self.cells[name].distinct()
-            return {column.name: self._spread(name, dates.read_times(texts), codes, "a time of day")}
-        parts = dates.date_parts(self.seconds(column, name))
-        return {f"{column.name}.{part}": parts[part] for part in column.parts or parts}
+            clock, zones = dates.read_times(texts)
+            shift = self._to_zone(column, zones, learn)
+            hours = np.where(shift, (clock + shift) % dates.DAY, clock) / 3600
+            return {column.name: self._spread(name, hours, codes, "a time of day")}
+        parts = dates.date_parts(self.seconds(column, name, learn))
+        column.parts = list(parts) if learn else column.parts
+        return {f"{column.name}.{part}": parts[part] for part in column.parts}
 
     def label_column(
         self, name: str, boolean: bool = False, limit: int = MAX_CATEGORIES
     ) -> tuple[Column, np.ndarray, list[str]]:
         """A new column of labels, with each row's index into its `levels`, and each level's usual spelling."""
-        cells = self.cells[name]
-        labels = cells.labels(cells.na_is_a_value)
-        if len(labels.spellings) > limit:
+        counts = self.cells[name].counts()
+        gaps = {code: counts.pop(code) for code in GAP_SPELLINGS if code in counts}
+        if len(counts) > limit:
             raise Mistake(
-                f"column '{name}' has {len(labels.spellings):,} categories, and the limit is {limit:,}. "
+                f"column '{name}' has {len(counts):,} categories, and the limit is {limit:,}. "
                 "Leave it out with data.ignore."
             )
-        kind, exact = ("boolean", False) if boolean else label_style(labels.spellings)
-        keys = [label_key(spelling, kind, exact) for spelling in labels.spellings]
-        column = Column(name, kind, exact=exact, keep_na=cells.na_is_a_value, levels=sorted({"", *keys}, key=_by_value))
-        index = {key: number for number, key in enumerate(column.levels)}
-        counts = np.bincount(labels.codes + 1, minlength=len(keys) + 1)[1:]
-        usual = {keys[code]: labels.spellings[code] for code in np.argsort(counts, kind="stable")}
-        codes = np.array([*(index[key] for key in keys), index[""]])[labels.codes]
-        return column, codes, [usual.get(level, "") for level in column.levels]
+        named = set(map(str.lower, self.reading.not_missing))
+        kept = [code for code in GAP_SPELLINGS[1:] if code.lower() in named]
+        kept = sorted({*kept, *labels.gaps_that_are_labels(counts, gaps)})
+        counts |= {code: count for code, count in gaps.items() if code in kept}
+        spellings = [tidy(text) for text in sorted(counts, key=counts.__getitem__)]
+        kind, exact = ("boolean", False) if boolean else labels.label_style(spellings)
+        alike: dict[str, list[str]] = {}
+        for spelling in spellings:
+            alike.setdefault(labels.label_key(spelling, kind, exact), []).append(spelling)
+        if merged := next((sorted(set(same)) for same in alike.values() if len(set(same)) > 1), None):
+            self.notes[name] = f"{name}: spellings such as {listing(map(repr, merged), 3)} are one label"
+        column = Column(name, kind, exact=exact, kept=kept, levels=sorted({"", *alike}, key=labels.by_value))
+        return column, self.codes(column, name), [alike.get(level, [""])[-1] for level in column.levels]
 
     def codes(self, column: Column, name: str) -> np.ndarray:
         """Each row's index into the column's levels, or -1."""
-        labels = self.cells[name].labels(column.keep_na)
-        index = {key: number for number, key in enumerate(column.levels)}
-        keys = [*(label_key(spelling, column.type, column.exact) for spelling in labels.spellings), ""]
-        return np.array([index.get(key, -1) for key in keys])[labels.codes]
+        codes, texts = self.cells[name].distinct(column.kept)
+        keys = [*(labels.label_key(tidy(text), column.type, column.exact) for text in texts.to_pylist()), ""]
+        return np.array(labels.find_levels(keys, column.levels, column.aliases))[codes]
 
     def _spread(self, name: str, distinct: np.ndarray, codes: np.ndarray, what: str) -> np.ndarray:
         values = np.append(distinct, np.nan)[codes]
@@ -204,27 +216,3 @@ def by_rows(columns: list[np.ndarray], dtype: str) -> np.ndarray:
 
     side_by_side(fill, range(0, len(x), 8000))
     return x
-
-
-def _by_value(key: str) -> tuple[int, float, str]:
-    """The missing level first, then numbers by size, then text."""
-    return (1, float(key), key) if re.fullmatch(r"-?\d+(\.\d+)?", key) else (2 * bool(key), 0, key)
-
-
-def is_whole(values: np.ndarray) -> bool:
-    return all(bool((np.isnan(part) | (part == np.rint(part))).all()) for part in (values[:100], values))
-
-
-def is_id(name: str, values: np.ndarray) -> bool:
-    """Whether a column of numbers only counts or names its rows."""
-    if len(values) < 10 or not is_whole(values):
-        return False
-    counting = np.mean(np.diff(values) == 1) > 0.8
-    span = np.ptp(values) + 1
-    if not (counting or ID_NAME.search(name) or span == len(values)):
-        return False
-    distinct = len(np.unique(values))
-    if ID_NAME.search(name) and not re.search(r"(?i).[ _]?index$", name):  # a heat index is a measure
-        return distinct > min(max(FEW, len(values) / 10), len(values) - 1)
-    # Days of a month and hours of a day count up too, but never get far.
-    return bool(distinct == len(values) == span or (counting and distinct > max(60, 0.3 * len(values))))

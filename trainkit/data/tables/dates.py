@@ -1,6 +1,7 @@
 """Dates and times of day, in the spellings that spreadsheets and people use."""
 
 import calendar
+import datetime
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,7 +12,7 @@ from trainkit.data.tables.cells import to_numpy
 
 _TIME = (
     r"(?P<hour>\d{1,2})[:.](?P<minute>\d{2})(?:[:.](?P<second>\d{2})(?:[.,]\d+)?)?\s*(?P<half>[ap]m)?"
-    r"\s*(?:z|utc|gmt|[+-]\d{2}(?::?\d{2})?)?"  # the zone is dropped: the local clock is what tells morning from night
+    r"\s*(?P<zone>(?:z|utc|gmt)?\s*(?:(?P<sign>[+-])(?P<zone_hours>\d{2})(?::?(?P<zone_minutes>\d{2}))?)?)"
 )
 _PART, _GAP = r"\d{1,4}|[a-z]{3,9}", r"(?:st|nd|rd|th)?[-/., 年月]+"
 DATE = (
@@ -21,16 +22,25 @@ DATE = (
 TIME = rf"^{_TIME}$"
 _NAMES = "january february march april may june july august september october november december".split()  # noqa: SIM905
 MONTHS = {spelling: number for number, name in enumerate(_NAMES, 1) for spelling in (name, name[:3], name[:4])}
-PARTS = ("days", "day_of_year", "weekday", "hour")
+PARTS = {
+    "days": "whole days since 1970-01-01",
+    "day_of_year": "1 on 1 January",
+    "weekday": "0 on Monday, 6 on Sunday",
+    "hour": "hours since midnight, with their fraction",
+}
 DAY = 86_400
 
 
 @dataclass
 class Dates:
-    """Seconds since 1970 under each order of day and month, NaN where that order cannot read the text."""
+    """Seconds since 1970 by the clock, under each order of day and month. NaN where that order cannot read the text."""
 
     day_first: np.ndarray
     month_first: np.ndarray
+    zones: np.ndarray  # seconds ahead of UTC, or NaN
+    last_year: int  # of the hundred that two digits stand for
+    short_years: np.ndarray  # the years that were written so
+    versions: bool  # whether they look more like 1.2.3 than like dates
 
     def order(self) -> bool | None:
         """Whether days come first, if the dates show it."""
@@ -47,9 +57,13 @@ def _fields(text: pa.Array, pattern: str) -> dict[str, pa.Array]:
     return {field.name: pc.struct_field(found, field.name) for field in found.type}
 
 
+def _equal(field: pa.Array, value: object) -> np.ndarray:
+    return to_numpy(pc.equal(field, value).fill_null(False))
+
+
 def _integers(field: pa.Array, absent: float = np.nan) -> np.ndarray:
     values = to_numpy(pc.if_else(pc.utf8_is_digit(field), field, None).cast(pa.float64()))
-    return np.where(to_numpy(pc.equal(field, "").fill_null(False)), absent, values)
+    return np.where(_equal(field, ""), absent, values)
 
 
 def _seconds(fields: dict[str, pa.Array]) -> np.ndarray:
@@ -59,25 +73,47 @@ def _seconds(fields: dict[str, pa.Array]) -> np.ndarray:
     return np.where((hour <= 24) & (minute < 60) & (second <= 60), hour * 3600 + minute * 60 + second, np.nan)
 
 
-def read_times(text: pa.Array) -> np.ndarray:
-    """Hours since midnight."""
-    return _seconds(_fields(text, TIME)) / 3600
+def _zones(fields: dict[str, pa.Array]) -> np.ndarray:
+    ahead = _integers(fields["zone_hours"], 0) * 3600 + _integers(fields["zone_minutes"], 0) * 60
+    return np.where(_equal(fields["zone"], ""), np.nan, np.where(_equal(fields["sign"], "-"), -ahead, ahead))
 
 
-def read_dates(text: pa.Array) -> Dates:
+def read_times(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """Seconds since midnight by the clock, and each one's zone."""
+    fields = _fields(text, TIME)
+    return _seconds(fields), _zones(fields)
+
+
+def _last_year(short: np.ndarray, full: np.ndarray) -> int:
+    """Ends the hundred years that keep a column's dates together, and not far in the future."""
+    now, short, full = datetime.date.today().year, np.unique(short), full[full >= 1000]
+    if not len(full) and not len(short):
+        return now
+    if not len(full):
+        gaps = np.diff(short, append=short[0] + 100)
+        # The years start after their widest gap. One that has the present in it counts double.
+        start = short[(np.argmax(gaps * (1 + ((now - short) % 100 < gaps))) + 1) % len(short)]
+        full = start + (short - start) % 100
+        full += (now + 15 - (full.min() + full.max()) / 2) // 100 * 100
+    return int(max(full.max(), min((full.min() + full.max()) // 2 + 50, max(full.max(), now) + 15)))
+
+
+def read_dates(text: pa.Array, last_year: int | None = None) -> Dates:
     fields = _fields(text, DATE)
     a, b, c = (_integers(fields[name]) for name in "abc")
     a_name, b_name = (
         np.array([*MONTHS.values(), np.nan])[to_numpy(pc.index_in(fields[name], pa.array(MONTHS)).fill_null(-1))]
         for name in "ab"
     )
-    month_only = to_numpy(pc.equal(fields["c"], "").fill_null(False))
-    dotted = to_numpy(pc.equal(fields["gap"], ".").fill_null(False))  # nobody writes month.day.year
+    month_only, dotted = _equal(fields["c"], ""), _equal(fields["gap"], ".")  # nobody writes month.day.year
     year_first, clock = a > 999, _seconds(fields)
-    late_year = np.where(
-        month_only, np.where((b > 999) & ~dotted, b, np.nan), np.where(c < 100, c + np.where(c < 70, 2000, 1900), c)
-    )
+    late_year = np.where(month_only, np.where((b > 999) & ~dotted, b, np.nan), c)
     year = np.where(year_first, np.where(month_only & dotted, np.nan, a), late_year)
+    short = year < 100
+    last_year = last_year or _last_year(year[short], year[~short])
+    year = np.where(short, last_year - (last_year - year) % 100, year)
+    lone_digit = {name: _equal(pc.utf8_length(fields[name]), 1) for name in "ac"}
+    versions = bool((short & lone_digit["c"]).any() or (short & dotted & lone_digit["a"]).all())
 
     def under(day_first: np.ndarray) -> np.ndarray:
         day_first = np.isfinite(b_name) | (day_first & np.isnan(a_name)) & ~month_only
@@ -88,7 +124,7 @@ def read_dates(text: pa.Array) -> Dates:
         first, following = (start.astype("datetime64[D]").astype("int64") for start in (months, months + 1))
         return np.where(valid & (day <= following - first), (first + day - 1) * DAY + clock, np.nan)
 
-    return Dates(under(np.ones_like(dotted)), under(dotted))
+    return Dates(under(np.ones_like(dotted)), under(dotted), _zones(fields), last_year, year[short], versions)
 
 
 def date_parts(seconds: np.ndarray) -> dict[str, np.ndarray]:

@@ -2,9 +2,7 @@
 
 import csv
 import functools
-import io
 import re
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,70 +10,124 @@ from typing import Any
 import charset_normalizer
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainkit.data.idx import MAX_UNPACKED_BYTES
-from trainkit.data.tables.layout import read_text
-from trainkit.data.tables.sheet import Reading, Sheet, column_names
+from trainkit.data.tables import workbook
+from trainkit.data.tables.sheet import Expected, Reading, Sheet, column_names
+from trainkit.data.tables.text import MAX_ROW_BYTES, Opener, read_text
 from trainkit.errors import Mistake, suggest
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+PACKINGS = {".gz": "gzip", ".bz2": "bz2", ".zst": "zstd"}
+JSON_LINES = (".jsonl", ".ndjson", ".json")
 # Unrestricted detection takes Western files for Central European or Chinese ones.
 ENCODINGS = ["utf_8", "utf_16", "cp1252", "gb18030"]
-MAX_WORKBOOK_BYTES = 1 << 30
 MAX_CELLS = 1_000_000_000
-MAX_WORKBOOK_CELLS = 100_000_000
+TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second
 
 
-def read_file(path: Path, reading: Reading, expected: Sequence[str]) -> Sheet:
-    """`expected` are names that should be in the header, and so help to find it."""
+def read_file(path: Path, reading: Reading, expected: Expected) -> Sheet:
     if not path.is_file():
         siblings = [other.name for other in path.parent.glob("*.*")]
         advice = suggest(path.name, siblings) if siblings and not path.exists() else ""
         raise Mistake(f"{path} {'is a folder, not a table' if path.exists() else 'does not exist'}. {advice}".strip())
-    if path.stat().st_size > MAX_UNPACKED_BYTES:
-        raise Mistake(f"{path.name} is larger than a table may be, {MAX_UNPACKED_BYTES >> 30} GiB.")
+    _refuse_large(path, path.stat().st_size)
     try:
         if path.suffix.lower() in (".parquet", ".pq"):
-            return _parquet(path)
-        if path.suffix.lower() in WORKBOOKS:
-            content = _workbook(path, reading.sheet)
-            sheet = read_text(path.name, lambda: pa.BufferReader(content), "utf_8", expected, separators=",")
-            sheet.unit = "row"
-            return sheet
-        return read_text(path.name, lambda: pa.OSFile(str(path)), reading.encoding or _encoding(path), expected)
+            return _parquet(path, reading)
+        if path.suffix.lower() in workbook.SUFFIXES:
+            opener = functools.partial(pa.BufferReader, workbook.as_csv(path, reading))
+            return read_text(path.name, opener, "utf_8", reading, expected, grid=True)
+        return _text(path, reading, expected)
     except (UnicodeError, LookupError) as error:
         raise Mistake(f"cannot decode {path.name}: {error}. Set data.encoding to the one it was saved in.") from None
     except (OSError, pa.ArrowException, csv.Error) as error:
-        raise Mistake(f"cannot read {path.name}: {str(error).rstrip('.')}.") from None
+        raise Mistake(f"cannot read {path.name}: {str(error).rstrip('.')}.".replace("?.", "?")) from None
 
 
-def _encoding(path: Path) -> str:
-    match = charset_normalizer.from_path(path, cp_isolation=ENCODINGS).best()
+def _refuse_large(path: Path, size: int) -> None:
+    if size > MAX_UNPACKED_BYTES:
+        raise Mistake(f"{path.name} is larger than a table may be, {MAX_UNPACKED_BYTES >> 30} GiB.")
+
+
+def _text(path: Path, reading: Reading, expected: Expected) -> Sheet:
+    packing = PACKINGS.get(path.suffix.lower())
+
+    def opener() -> pa.NativeFile:
+        return pa.input_stream(str(path), packing)
+
+    if packing:  # measured first, so that nothing too large is ever held
+        with opener() as stream:
+            size = 0
+            while block := stream.read_buffer(1 << 24):
+                _refuse_large(path, size := size + block.size)
+    encoding = reading.encoding or _encoding(path, opener)
+    if Path(path.stem if packing else path.name).suffix.lower() in JSON_LINES:
+        sheet = _json_lines(path, lambda: pa.transcoding_input_stream(opener(), encoding, "utf_8"), reading)
+    else:
+        sheet = read_text(path.name, opener, encoding, reading, expected)
+    if not reading.encoding and not encoding.startswith("utf") and (word := _telling_word(sheet)):
+        sheet.notes.append(f"note: read as {encoding}, which gives '{word}'. If that is misspelt, set data.encoding")
+    return sheet
+
+
+def _encoding(path: Path, opener: Opener) -> str:
+    with opener() as stream:
+        match = charset_normalizer.from_bytes(stream.read(), cp_isolation=ENCODINGS).best()
     if match is None:
         raise Mistake(
             f"{path.name} is not text in UTF-8, UTF-16, cp1252 or GB18030. If it is text, name its encoding, "
-            "as in data.encoding=cp1251. If it is packed, unpack it."
+            "as in data.encoding=cp1251. If it is a zip file, unpack it."
         )
     return match.encoding
 
 
-def _parquet(path: Path) -> Sheet:
+def _telling_word(sheet: Sheet) -> str | None:
+    """A word that another encoding would read differently."""
+    for column in [*sheet.columns.values(), pa.chunked_array([list(sheet.columns)], pa.string())]:
+        if pa.types.is_string(column.type) and (row := pc.index(pc.string_is_ascii(column), False).as_py()) >= 0:
+            return re.findall(r"[!-~]{0,15}[^\0-~][^\0- ]{0,15}", column[row].as_py())[0]
+    return None
+
+
+def _json_lines(path: Path, opener: Opener, reading: Reading) -> Sheet:
+    from pyarrow import json
+
+    def read(schema: pa.Schema | None = None) -> pa.Table:
+        return json.read_json(opener(), json.ReadOptions(block_size=MAX_ROW_BYTES), json.ParseOptions(schema))
+
+    try:
+        table = read()
+        if dates := [field.name for field in table.schema if pa.types.is_timestamp(field.type)]:
+            # As they are written: Arrow's own reading forgets their zones.
+            table = read(pa.schema(dict.fromkeys(dates, pa.string()))).select(table.column_names)
+    except pa.ArrowInvalid as error:
+        raise Mistake(
+            f"cannot read {path.name}: {str(error).rstrip('.')}. JSON is read as one object on each line, "
+            "in which each key keeps one type, or is null."
+        ) from None
+    return _typed(path.name, table.column_names, table.columns, reading)
+
+
+def _parquet(path: Path, reading: Reading) -> Sheet:
     from pyarrow import parquet
 
     file = parquet.ParquetFile(path)
     if file.metadata.num_rows * len(column_names(file.schema_arrow.names, path.name)) > MAX_CELLS:
         raise Mistake(f"{path.name} has more cells than a table may have, {MAX_CELLS:,}.")
     table = file.read()
-    return _typed(path.name, table.column_names, table.columns)
+    return _typed(path.name, table.column_names, table.columns, reading)
 
 
-def from_memory(frame: Any) -> Sheet:
+def from_memory(frame: Any, reading: Reading) -> Sheet:
     """A DataFrame, an Arrow table, a mapping of columns, or a list of rows that are mappings."""
     if isinstance(frame, list):
         frame = {name: [row.get(name) for row in frame] for name in dict.fromkeys(key for row in frame for key in row)}
     if not hasattr(frame, "items"):
         table = pa.table(frame)
-        return _typed("the input", table.column_names, table.columns)
+        return _typed("the input", table.column_names, table.columns, reading)
+    if hasattr(frame, "columns") and (levels := [n for n in frame.index.names if n is not None and n not in frame]):
+        frame = frame.reset_index(levels)  # a named index is a column in any file that the frame is saved to
     names, columns = [], []
     for name, values in frame.items():
         values = [values] if np.ndim(values) == 0 else values
@@ -87,63 +139,26 @@ def from_memory(frame: Any) -> Sheet:
         columns.append(column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column]))
     if len({len(column) for column in columns}) != 1:
         raise Mistake("the input needs at least one column, and all of the same length.")
-    return _typed("the input", names, columns)
+    return _typed("the input", names, columns, reading)
 
 
-def _typed(source: str, header: Sequence[str], columns: Sequence[pa.ChunkedArray]) -> Sheet:
+def _typed(source: str, header: Sequence[str], columns: Sequence[pa.ChunkedArray], reading: Reading) -> Sheet:
     sheet = Sheet(source, {}, np.arange(1, len(columns[0]) + 1 if columns else 0), unit="row")
     for name, column in zip(column_names(header, source), columns):
-        if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
+        if pa.types.is_duration(column.type) and reading.durations_in_seconds:
+            ticks = column.cast(pa.int64()).cast(pa.float64(), safe=False)
+            sheet.columns[name] = pc.divide(ticks, TICKS[column.type.unit])
+        elif pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
             sheet.columns[name] = column
-        elif pa.types.is_nested(column.type) or pa.types.is_binary(column.type):
-            sheet.notes.append(f"left out: {name} (lists or bytes)")
+        elif (text := _as_text(column)) is not None:
+            sheet.columns[name] = text
         else:
-            sheet.columns[name] = column.cast(pa.string())
+            sheet.notes.append(f"left out: {name} (lists or bytes)")
     return sheet
 
 
-def _workbook(path: Path, name: str | None) -> bytes:
-    """A sheet as CSV, so that titles, gaps and totals are judged just as in a text file."""
-    from python_calamine import CalamineError, CalamineWorkbook
-
+def _as_text(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
     try:
-        book = CalamineWorkbook.from_path(path) if not _too_large(path) else None
-        if book is None:
-            raise Mistake(f"{path.name} is larger than a workbook may be. Save the sheet as CSV.")
-        if name is not None and name not in book.sheet_names:
-            raise Mistake(f"{path.name} has no sheet '{name}'. {suggest(name, book.sheet_names)}")
-        index = book.sheet_names.index(name) if name else 0
-        rows: list[list[Any]] = book.get_sheet_by_index(index).to_python(skip_empty_area=False)
-    except (CalamineError, zipfile.BadZipFile) as error:
-        raise Mistake(f"cannot read {path.name} as a workbook: {error}.") from None
-    # calamine reads #DIV/0! and its kin as empty, which would hide them among the missing cells.
-    for letters, digits, error_text in re.findall(rb'<c r="([A-Z]+)(\d+)"[^>]*t="e".*?<v>(.*?)<', _xml(path, index)):
-        row = rows[int(digits) - 1] if int(digits) <= len(rows) else []
-        if _number(letters) <= len(row):
-            row[_number(letters) - 1] = error_text.decode()
-    text = io.StringIO()
-    csv.writer(text).writerows([int(v) if isinstance(v, float) and v.is_integer() else v for v in row] for row in rows)
-    return text.getvalue().encode()
-
-
-def _number(letters: bytes) -> int:
-    return functools.reduce(lambda total, letter: total * 26 + letter - ord("A") + 1, letters, 0)
-
-
-def _xml(path: Path, index: int) -> bytes:
-    member = zipfile.Path(path, f"xl/worksheets/sheet{index + 1}.xml") if zipfile.is_zipfile(path) else None
-    return member.read_bytes() if member and member.exists() else b""
-
-
-def _too_large(path: Path) -> bool:
-    """Judged before unpacking. One stray cell far from the rest makes a sheet huge, because it is read as a grid."""
-    if not zipfile.is_zipfile(path):
-        return False
-    with zipfile.ZipFile(path) as archive:
-        if sum(member.file_size for member in archive.infolist()) > MAX_WORKBOOK_BYTES:
-            return True
-        starts = [
-            archive.open(name).read(4096) for name in archive.namelist() if name.startswith("xl/worksheets/sheet")
-        ]
-    corners = re.findall(rb'<dimension ref="\w+:([A-Z]+)(\d+)"', b"".join(starts))
-    return any(_number(letters) * int(digits) > MAX_WORKBOOK_CELLS for letters, digits in corners)
+        return None if pa.types.is_nested(column.type) or pa.types.is_binary(column.type) else column.cast(pa.string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # Arrow has many more kinds of bytes
+        return None

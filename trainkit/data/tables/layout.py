@@ -1,72 +1,19 @@
-"""Judges which lines of a text table are data: finds the separator and the header, and sets the rest aside."""
+"""The top of a text table: its separator, its titles and its header."""
 
 import csv
-import functools
-import io
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-from pyarrow import csv as arrow_csv
-
-from trainkit.data.tables.sheet import Sheet, column_names, loosely, tidy
-from trainkit.errors import Mistake, listing
+from trainkit.data.tables.cells import GAPS
+from trainkit.data.tables.sheet import Expected, Reading, loosely, tidy
+from trainkit.errors import Mistake
 
 SEPARATORS = "\t;|, "  # of two that fit equally well, the earlier wins
-HEAD_CHARACTERS, HEAD_ROWS = 2 << 20, 200
+HEAD_ROWS = 200
 NUMBER_LIKE = re.compile(r"\s*[-+(]?[$€£]?[.,]?\d[\d.,:/\-eE+ %)]*")
-TOTAL = re.compile(r"(grand |sub)?(total|sum|mean|average)s?:?", re.IGNORECASE)
 Rows = list[list[str]]
-
-
-@dataclass
-class Layout:
-    separator: str
-    rows: Rows  # the first of the file
-    width: int  # cells in a usual row
-    start: int  # the header's row, or the first of the data
-    matches: int  # how many expected names are in that row
-
-    @classmethod
-    def fit(cls, head: list[str], separator: str, expected: set[str]) -> "Layout":
-        rows = [row for row, _ in zip(split(head, separator), range(HEAD_ROWS))]
-        sizes = Counter(len(row) for row in rows if filled(row) > 1)
-        width = max(sizes, key=lambda size: (sizes[size], size), default=1)
-        full = max((filled(row) for row in rows if abs(len(row) - width) <= 1), default=1)
-        # A title has few cells, even where a spreadsheet has padded it with separators.
-        candidates = [index for index, row in enumerate(rows) if 2 * filled(row) > full] or [0]
-        matches = {index: len(expected & set(map(loosely, rows[index]))) for index in candidates[:30]}
-        start = max(matches, key=lambda index: (matches[index], len(rows[index]) == width and matches[index] > 0))
-        if not matches[start]:
-            start = next((index for index in candidates if len(rows[index]) >= width - 1), start)
-        return cls(separator, rows, width, start, matches[start])
-
-    @property
-    def quality(self) -> tuple[int, float]:
-        # Spaces are in all sorts of text, so they must fit clearly better.
-        fitting = sum(len(row) == self.width for row in self.rows) * (0.8 if self.separator == " " else 1)
-        used = sum(filled(row) > 0 for row in self.rows)
-        return self.matches, fitting if self.width > 1 and 3 * fitting >= used else 0
-
-    def header(self) -> list[str] | None:
-        """None if the first row is data: it has a number wherever the rows below it have."""
-        first, below = self.rows[self.start], [row for row in self.rows[self.start + 1 :] if len(row) == self.width]
-        numeric = [
-            index
-            for index, cells in enumerate(zip(*below))
-            if index < len(first) and first[index].strip() and 2 * sum(map(is_number_like, cells)) > len(cells)
-        ]
-        if not self.matches and numeric and all(is_number_like(first[index]) for index in numeric):
-            return None
-        if len(first) == self.width - 1 > 1 and any(row[-1].strip() for row in below):
-            return ["", *first]  # row names, as R writes them
-        named = max(index for index, cell in enumerate(first, 1) if cell.strip())
-        return (first + [""] * self.width)[: max(self.width, named)]
 
 
 def filled(row: Sequence[str | None]) -> int:
@@ -77,149 +24,148 @@ def is_number_like(cell: str) -> bool:
     return bool(NUMBER_LIKE.fullmatch(cell))
 
 
+def is_gap(cell: str | None) -> bool:
+    return (cell or "").strip().lower() in GAPS
+
+
+def mostly_numbers(cells: Iterable[str | None]) -> bool:
+    present = [cell for cell in cells if cell and not is_gap(cell)]
+    return 2 * sum(map(is_number_like, present)) > len(present)
+
+
 def split(lines: Iterable[str], separator: str) -> Iterator[list[str]]:
     if separator == " ":
-        lines = (line.replace("\t", " ").strip() for line in lines)
+        lines = (line.replace("\t", " ").strip() + "\n" for line in lines)
     return csv.reader(lines, delimiter=separator, skipinitialspace=True)
 
 
-def read_text(
-    name: str, opener: Callable[[], pa.NativeFile], encoding: str, expected: Sequence[str], separators: str = SEPARATORS
-) -> Sheet:
-    def text() -> io.TextIOWrapper:
-        return io.TextIOWrapper(opener(), "utf_8_sig" if encoding == "utf_8" else encoding)
-
-    with text() as file:
-        head = file.readlines(HEAD_CHARACTERS)
-    if not re.search(r"[^\s,;|]", "".join(head[:HEAD_ROWS])):
-        raise Mistake(f"{name} is empty.")
-    layouts = []
-    for separator in separators:
-        try:
-            layouts.append(Layout.fit(head, separator, set(map(loosely, expected))))
-        except csv.Error:  # a cell grew past the csv module's limit
-            continue
-    if not layouts:
-        raise Mistake(f"{name} has a cell of over {csv.field_size_limit():,} characters. Is a quote left open?")
-    layout = max(layouts, key=lambda layout: layout.quality)
-    header = layout.header()
-    names = column_names(header or [""] * layout.width, name)
-    skipped, separator = layout.start + (header is not None), layout.separator
-
-    if separator == " " or any(f'{separator} "' in line for line in head[:HEAD_ROWS]):
-        # Arrow knows neither runs of spaces nor a space before a quote.
-        with text() as file, io.StringIO() as rewritten:
-            csv.writer(rewritten, delimiter="\t").writerows(split(file, separator))
-            content = rewritten.getvalue().encode()
-        opener, encoding, separator = functools.partial(pa.BufferReader, content), "utf_8", "\t"
-    table, lines, odd = _parse(opener, encoding, separator, len(names), skipped)
-
-    sheet = Sheet(name, {}, lines, separator=layout.separator, headed=header is not None)
-    named = max((index for index, cell in enumerate(header or names, 1) if cell.strip()), default=0)
-    table, titles = _mend(sheet, table, odd, separator, named)
-    keep, more_titles = _data_rows(table, sheet.lines, header or [])
-    titles += more_titles + [index + 1 for index, row in enumerate(layout.rows[: layout.start]) if filled(row)]
-    if not keep.all():
-        table, sheet.lines = table.filter(keep), sheet.lines[keep]
-    _refuse_or_note(sheet, odd, len(names), separator)
-    if titles:
-        sheet.notes.append(
-            f"skipped as titles, headers or totals: line{'s' * (len(titles) > 1)} {listing(sorted(titles))}"
-        )
-    for index, (column_name, column) in enumerate(zip(names, table.columns)):
-        if (header and header[index].strip()) or column.null_count < len(column):
-            sheet.columns[column_name] = column
-    return sheet
+@dataclass
+class Header:
+    start: int  # the rows above it are titles
+    rows: int
+    cells: list[str]  # one for each column, empty where it has no name
 
 
-def _parse(
-    source: Callable[[], pa.NativeFile], encoding: str, separator: str, width: int, skipped: int
-) -> tuple[pa.Table, np.ndarray, dict[int, str]]:
-    """All cells as text, each row's line, and the lines that have another number of cells."""
-    odd: dict[int, str] = {}
+class Layout:
+    """The first rows of a file, as one separator splits them."""
 
-    def set_aside(row: Any) -> str:
-        odd[row.number] = row.text
-        return "skip"
+    def __init__(self, head: list[str], separator: str, reading: Reading, expected: Expected) -> None:
+        self.separator, self.reading, self.expected = separator, reading, expected
+        self.names, self.gaps = set(map(loosely, expected.names)), GAPS | {code.lower() for code in reading.missing}
+        rows = self.rows = [row for row, _ in zip(split(head, separator), range(HEAD_ROWS))]
+        sizes = Counter(len(row) for row in rows if filled(row) > 1)
+        width = self.width = max(sizes, key=lambda size: (sizes[size], size), default=1)
+        full = max((filled(row) for row in rows if abs(len(row) - width) <= 1), default=1)
+        # A title has few cells, even where a spreadsheet has padded it with separators.
+        candidates = [index for index, row in enumerate(rows) if 2 * filled(row) > full] or [0]
+        self.start = next((index for index in candidates if len(rows[index]) >= width - 1), candidates[0])
+        matches = {index: self._matches(rows[index]) for index in candidates[:30] if reading.header != 0}
+        named = [i for i in matches if matches[i] and (i <= self.start or not self._is_data(i, named=True))]
+        self.start = max(named, key=lambda index: (matches[index], len(rows[index]) == width), default=self.start)
+        self.matches = matches[self.start] if named else 0
 
-    names = [str(index) for index in range(width)]
-    parsing = arrow_csv.ParseOptions(delimiter=separator, newlines_in_values=True, ignore_empty_lines=False)
-    as_text = arrow_csv.ConvertOptions(
-        column_types=dict.fromkeys(names, pa.string()), null_values=[""], strings_can_be_null=True
-    )
-    reading = arrow_csv.ReadOptions(column_names=names, encoding=encoding, block_size=4 << 20)
-    try:
-        table = arrow_csv.read_csv(source(), reading, parsing, as_text)
-    except pa.ArrowInvalid:  # there are odd lines, and Arrow knows their numbers only when it reads on one thread
-        reading.use_threads, parsing.invalid_row_handler = False, set_aside
-        table = arrow_csv.read_csv(source(), reading, parsing, as_text)
-    lines = np.delete(np.arange(1, len(table) + len(odd) + 1), np.array(list(odd), int) - 1)
-    above = int(np.searchsorted(lines, skipped, "right"))
-    if len(table) and (table.column(width - 1)[-1].as_py() or "").count("\n") > 1:
-        odd[int(lines[-1])] = '"\n'  # a quote in the last column has swallowed the rest of the file
-    return table.slice(above), lines[above:], {line: text for line, text in odd.items() if line > skipped}
+    @property
+    def quality(self) -> tuple[int, float]:
+        # Spaces are in all sorts of text, so they must fit clearly better.
+        fitting = sum(len(row) == self.width for row in self.rows) * (0.8 if self.separator == " " else 1)
+        used = sum(filled(row) > 0 for row in self.rows)
+        return self.matches, fitting if self.width > 1 and 3 * fitting >= used else 0
+
+    def header(self, source: str) -> Header:
+        count, start = self.reading.header, self.start
+        if not isinstance(count, int):
+            count = self._header_rows(source)
+        if count:
+            return self._header_of(count)
+        while start and len(self.rows[start - 1]) == self.width and self._is_data(start - 1):
+            start -= 1  # too empty to be taken for a header, but data all the same
+        return Header(start, 0, [""] * self.width)
+
+    def _header_rows(self, source: str) -> int:
+        usual, is_data = self.expected.header_rows, self._is_data(self.start, named=bool(self.matches))
+        if is_data or (is_data is None and not usual and not self.matches):
+            return 0
+        continues = self._continues_header(self.start + 1)
+        if usual > 1:
+            more = self._matches(self._header_of(usual).cells) - self.matches
+            return usual if more > 0 or continues else 1
+        if continues and not _names_each_column(self.rows[self.start]):
+            return 2
+        if continues:
+            raise Mistake(
+                f"{source} has words over its numbers in row {self.start + 2}, as a header of two rows does. "
+                "If it is one, set data.header=2. If that row is data, set data.header=1."
+            )
+        return 1
+
+    def _header_of(self, count: int) -> Header:
+        start, end = self.start, self.start + 1
+        while end - start < count:
+            above = start and filled(self.rows[start - 1]) > (not any(map(mostly_numbers, self._columns(end - 1))))
+            start, end = (start - 1, end) if above and not self._continues_header(end) else (start, end + 1)
+        first, *others = self.rows[start:end]
+        if others and not _names_each_column(first):  # else the others hold units or remarks
+            first = _joined([(row + [""] * self.width)[: self.width] for row in (first, *others)])
+        if len(first) == self.width - 1 > 1 and any(map(str.strip, [*self._columns(end - 1), ()][self.width - 1])):
+            return Header(start, count, ["", *first])  # row names, as R writes them
+        named = max((index for index, cell in enumerate(first, 1) if cell.strip()), default=0)
+        return Header(start, count, (first + [""] * self.width)[: max(self.width, named)])
+
+    def _matches(self, row: list[str]) -> int:
+        return len(self.names & set(map(loosely, row)))
+
+    def _columns(self, index: int) -> list[tuple[str, ...]]:
+        """The cells below a row, without any repeats of that row."""
+        below = [row for row in self.rows[index + 1 :] if len(row) == self.width]
+        first = list(map(loosely, self.rows[index])) if below else []
+        others = (row for row in below if any(loosely(cell) != name for cell, name in zip(row, first)))
+        return list(zip(*others)) or [()] * self.width
+
+    def _is_data(self, index: int, named: bool = False) -> bool | None:
+        """Whether a row is like those below it, or None if they cannot tell. It takes more if it is `named`."""
+        numbers, gaps, recurring = 0, 0, []
+        for cell, column in zip(map(str.strip, self.rows[index]), self._columns(index)):
+            if not cell:
+                continue
+            if not mostly_numbers(column):
+                recurring.append(cell in map(str.strip, column))
+            elif is_number_like(cell):
+                numbers += 1
+            elif cell.lower() in self.gaps:
+                gaps += 1
+            else:
+                return False
+        if named:
+            return all(recurring) and bool(recurring or (gaps and numbers))
+        return True if numbers or 2 * sum(recurring) > len(recurring) or (gaps and not recurring) else None
+
+    def _continues_header(self, index: int) -> bool:
+        """Whether a row has words, and no number, over most columns of numbers."""
+        if index >= len(self.rows):
+            return False
+        cells = []
+        for cell, column in zip(map(str.strip, self.rows[index]), self._columns(index)):
+            if is_number_like(cell):
+                return False
+            if mostly_numbers(column):
+                cells.append(cell.lower() not in self.gaps and cell not in column)
+        return sum(cells) > 1 and 2 * sum(cells) >= len(cells)
 
 
-def _mend(sheet: Sheet, table: pa.Table, odd: dict[int, str], separator: str, named: int) -> tuple[pa.Table, list[int]]:
-    """Takes back the odd lines that differ only in empty cells at their end. Returns too which are titles."""
-    width, mended, titles = table.num_columns, {}, []
-    for line, text in odd.items():
-        if "\n" in text.strip() or text.count('"') % 2:
-            raise Mistake(f"{sheet.name}, line {line}: a quote is opened and not closed.")
-        row = next(split([text], separator), [])
-        if len(row) >= named and not filled(row[width:]):
-            mended[line] = [cell or None for cell in (row + [""] * width)[:width]]
-        elif filled(row) > 1 or is_number_like(text):
-            sheet.broken.append(line)
-        elif filled(row):
-            titles.append(line)
-    if mended:
-        extra = pa.table([pa.array(cells, pa.string()) for cells in zip(*mended.values())], table.column_names)
-        lines = np.concatenate([sheet.lines, list(mended)])
-        table, sheet.lines = pa.concat_tables([table, extra]).take(np.argsort(lines)), np.sort(lines)
-    return table, titles
+def _names_each_column(row: list[str]) -> bool:
+    """As against heading groups of them. The first may have no name, as a saved index does not."""
+    names = [*map(tidy, row)]
+    while names and not names[-1]:
+        names.pop()
+    return all(names[1:]) and len(set(names)) == len(names) and 2 * len(names) > len(row) + 1
 
 
-def _data_rows(table: pa.Table, lines: np.ndarray, header: list[str]) -> tuple[np.ndarray, list[int]]:
-    """Which whole rows are data, and the lines of those that are titles, repeated headers or totals."""
-    first = pc.utf8_trim_whitespace(table.column(0)).fill_null("")
-    lone = np.arange(len(table))  # narrowed, a column at a time, to the rows with nothing after their first cell
-    for column in table.columns[1:]:
-        if len(lone):
-            cells = column if len(lone) == len(table) else column.take(lone)
-            lone = lone[pc.utf8_is_space(cells).fill_null(True).to_numpy()]
-    lone_cells = dict(zip(lone.tolist(), first.take(lone).to_pylist()))
-    empty = {row for row, cell in lone_cells.items() if not cell}
-
-    def cells_of(row: int) -> list[str]:
-        return [tidy(column[row].as_py() or "") for column in table.columns]
-
-    strays: set[int] = set()
-    if named := next(((index, tidy(cell)) for index, cell in enumerate(header) if cell.strip()), None):
-        same = pc.equal(pc.utf8_trim(table.column(named[0]), " \t\ufeff"), named[1]).fill_null(False).to_numpy()
-        strays = {row for row in np.flatnonzero(same)[:10_000].tolist() if cells_of(row) == list(map(tidy, header))}
-    numeric = 2 * sum(map(is_number_like, first[:HEAD_ROWS].to_pylist())) > min(len(table), HEAD_ROWS)
-    for row, cell in lone_cells.items():
-        apart = row + 1 in strays or row - 1 in empty or (row - 1 in strays and row - 1 in lone_cells)
-        if cell and table.num_columns > 2 and not is_number_like(cell) and (numeric or apart or cell.startswith("#")):
-            strays.add(row)
-    for row in range(max(len(table) - 5, 0), len(table)):
-        label = next(filter(None, cells_of(row)), "")
-        if TOTAL.fullmatch(label) and pc.sum(pc.equal(table.column(cells_of(row).index(label)), label)).as_py() <= 1:
-            strays.add(row)
-    keep = np.ones(len(table), bool)
-    keep[list(empty | strays)] = False
-    return keep, [int(lines[row]) for row in strays]
-
-
-def _refuse_or_note(sheet: Sheet, odd: dict[int, str], width: int, separator: str) -> None:
-    if not sheet.broken:
-        return
-    lines = f"line{'s' * (len(sheet.broken) > 1)} {listing(sheet.broken, 5)}"
-    if len(sheet.broken) > max(2, len(sheet.lines) // 100) or len(sheet.broken) >= len(sheet.lines):
-        found = len(next(split([odd[sheet.broken[0]]], separator)))
-        raise Mistake(
-            f"{sheet.name}, {lines}: the header has {width} cells, but line {sheet.broken[0]} has {found}. "
-            "Give each line a cell for every column, and put quotes around cells that hold the separator."
-        )
-    sheet.notes.append(f"skipped for not having {width} cells: {lines}")
+def _joined(rows: Rows) -> list[str]:
+    """One name for each column of a header of several rows. A group's name also heads the unnamed columns after it."""
+    *upper, lowest = ([*map(tidy, row)] for row in rows)
+    counts = Counter(lowest)
+    for row in upper:
+        for index in range(1, len(row)):
+            if not row[index] and lowest[index] and counts[lowest[index]] > 1:
+                row[index] = row[index - 1]
+    return [" ".join(filter(None, dict.fromkeys(parts))) for parts in zip(*upper, lowest)]

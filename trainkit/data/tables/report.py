@@ -1,12 +1,16 @@
 """What the user should know about a table before trusting a score from it."""
 
 import re
+import shlex
 from collections import Counter
 
 import numpy as np
 import pyarrow.compute as pc
 
+from trainkit.data.dataset import has_target
 from trainkit.data.description import Description
+from trainkit.data.tables import ids
+from trainkit.data.tables.cells import GAP_SPELLINGS
 from trainkit.data.tables.columns import LABELS, Column, Reader
 from trainkit.errors import counted, listing
 
@@ -18,9 +22,30 @@ def left_out(reasons: dict[str, str]) -> str:
     return "left out: " + listing(f"{name} ({reason})" for name, reason in reasons.items()) if reasons else ""
 
 
-def is_key(reader: Reader, name: str) -> bool:
-    column = reader.sheet.columns[name]
-    return bool(pc.count_distinct(column[:SAMPLE_ROWS]).as_py() == len(column[:SAMPLE_ROWS]))
+def readings(notes: list[str]) -> list[str]:
+    return notes if len(notes) <= 5 else [*notes[:4], f"and likewise in {len(notes) - 4:,} more columns"]
+
+
+def dropped(reader: Reader, target: str, y: np.ndarray) -> list[str]:
+    rows = np.flatnonzero(~has_target(y))
+    if not len(rows):
+        return []
+    line = f"dropped {counted(len(rows), 'row')} with no target"
+    cells = reader.sheet.columns[target].take(rows[:SAMPLE_ROWS]).to_pylist() if y.ndim == 1 else []
+    codes = {cell.strip() for cell in cells if isinstance(cell, str)} & set(GAP_SPELLINGS[1:])
+    if code := min(codes - set(reader.reading.missing), default=None):
+        line += f". If {code} is a class, set 'data.not_missing=[{code}]'"
+    return [line]
+
+
+def repeated_ids(reader: Reader, names: list[str], observations: int) -> list[str]:
+    """An id with several rows names a customer or a patient, say, whose rows a random split puts on both sides."""
+    for name in (name for name in names if ids.ID_NAME.search(name) and not ids.is_saved_index(reader.sheet, name)):
+        column = reader.sheet.columns[name]
+        if (distinct := pc.count_distinct(column).as_py()) < 0.8 * min(observations, len(column) - column.null_count):
+            setting = shlex.join(["data.split=group", f"data.split_by={name}"])
+            return [f"note: {name} repeats its {distinct:,} values. To score on unseen ones alone, set {setting}"]
+    return []
 
 
 def _owners(description: Description) -> list[Column]:

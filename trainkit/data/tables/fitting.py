@@ -1,0 +1,71 @@
+"""A table's scaling and vocabularies, from its training rows alone."""
+
+from dataclasses import asdict, replace
+
+import numpy as np
+
+from trainkit.data.description import Description
+from trainkit.data.preprocess import needs_double, soft_clip
+from trainkit.data.tables.columns import LABELS, Column, by_rows
+from trainkit.data.tables.labels import label_key
+
+MOST_LEVELS = 200  # of one category column: rarer values count as unseen
+FIT_ROWS = 50_000  # quartiles are taken from at most this many training rows
+QUANTILES = 33
+
+
+def fit(
+    description: Description,
+    columns: list[Column],
+    values: dict[str, np.ndarray],
+    train: np.ndarray,
+    left_out: dict[str, str],
+) -> np.ndarray:
+    """Fills in `description` from the `train` rows, and returns every row in its raw form."""
+    raw: list[np.ndarray] = []
+    for column in sorted(columns, key=lambda column: column.type in LABELS):
+        if column.type in LABELS:
+            codes = values.pop(column.name)
+            counts = np.bincount(codes[train], minlength=len(column.levels))
+            seen = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, np.count_nonzero(counts))])
+            varying = [column.name] * (len(seen) > 1)
+            if varying:
+                recode = np.full(len(column.levels), -1)
+                recode[seen] = np.arange(len(seen))
+                raw.append(recode[codes])
+                column = replace(column, levels=[column.levels[index] for index in seen])
+                if "NA" in column.kept and "" not in column.levels:  # pandas turns it into a gap
+                    column.aliases = {"": label_key("NA", column.type, column.exact)}
+                description.levels.append(len(seen))
+        else:
+            varying = [name for name in column.inputs if fit_numbers(description, values[name], train)]
+            raw += [values.pop(name) for name in varying]
+            column = replace(column, parts=[part for part in column.parts if f"{column.name}.{part}" in varying])
+        if varying:
+            description.columns.append(asdict(column))
+        else:
+            left_out[column.name] = "constant"
+    description.raw_shape = [len(raw)]
+    description.raw_dtype = "float64" if needs_double(description.center, description.scale) else "float32"
+    return by_rows(raw, description.raw_dtype)
+
+
+def fit_numbers(description: Description, values: np.ndarray, train: np.ndarray) -> bool:
+    """Adds one input's median and robust spread, unless it is constant. A gap is filled with that median."""
+    has_gaps = bool(np.isnan(values)[train].any())
+    sample = values[train[:: len(train) // FIT_ROWS + 1]]
+    if not np.fmax.reduce(sample) > np.fmin.reduce(sample):  # only all of the rows can show that it is constant
+        sample = values[train]
+    sample = np.sort(sample[~np.isnan(sample)])
+    if not len(sample) or (sample[0] == sample[-1] and not has_gaps):
+        return False
+    low, middle, high = np.quantile(sample, [0.25, 0.5, 0.75])
+    scale = float(high - low or sample.std() or 1)
+    if has_gaps:
+        description.gaps.append(len(description.center))
+    description.center.append(float(middle))
+    description.scale.append(scale)
+    # Of the distinct values: in a column that is mostly 0, the thresholds belong among the rest.
+    quantiles = np.quantile(np.unique(sample), np.linspace(0, 1, QUANTILES))
+    description.quantiles.append(soft_clip(np.clip((quantiles - middle) / scale, -1e6, 1e6)).round(5).tolist())
+    return True
