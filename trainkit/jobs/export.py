@@ -15,6 +15,7 @@ from trainkit.data.description import Description
 from trainkit.data.preprocess import Preprocess
 from trainkit.errors import Mistake, RunFailed, import_extra, suggest
 from trainkit.files import write
+from trainkit.jobs.metadata import metadata
 from trainkit.jobs.trained import Trained
 from trainkit.training.isolation import isolated
 from trainkit.training.predictor import Predictor
@@ -78,18 +79,6 @@ def examples(description: Description, rows: int, dtype: torch.dtype) -> Tensor:
         return torch.cat([numbers, *codes], 1).to(dtype)
     noise = torch.randn(rows, *description.raw_shape, generator=random)
     return (scaling.center + scaling.scale * noise if description.center else noise.clamp(0, 1)).to(dtype)
-
-
-def metadata(description: Description) -> dict[str, Any]:
-    found: dict[str, Any] = {"task": description.task, "input_shape": description.raw_shape}
-    found |= {"classes": description.classes} if description.classes else {"targets": description.targets}
-    if description.kind == "table":
-        from trainkit.data.tables.columns import Column
-
-        columns = [Column(**column) for column in description.columns]
-        found["inputs"] = [name for column in columns for name in column.inputs]
-        found["vocabularies"] = {column.name: column.levels for column in columns if column.levels}
-    return found
 
 
 def _onnx(program: Any, about: dict[str, Any]) -> tuple[bytes, Loaded]:
