@@ -17,6 +17,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainkit
+from trainkit.data.splits import Splitter
+from trainkit.data.tables import table
 from trainkit.errors import Interrupted
 from trainkit.training.learner import Learner
 
@@ -35,6 +37,10 @@ NOISY = (
 
 def train(*overrides, **options):
     return trainkit.train("device=cpu", *overrides, quiet=True, **options)
+
+
+def load_table(path="t.csv", target="churn", **options):
+    return table(Splitter(), str(path), target, **options)
 
 
 def refused(*overrides):

@@ -13,6 +13,7 @@ from PIL import Image
 import trainkit
 from trainkit.data import arrays, decode, image_cache
 from trainkit.data.images import images
+from trainkit.data.inputs import read_inputs
 from trainkit.data.splits import Splitter
 from trainkit.errors import Mistake
 
@@ -81,6 +82,78 @@ def test_images_are_decoded_once_and_the_cache_notices_changes(monkeypatch):
     os.utime("p/red/1.png", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert images(Splitter(), "p").fingerprint != first.fingerprint
     assert len(list(Path("cache").rglob("*.npy"))) == 2
+
+
+@pytest.mark.parametrize("file", [0, 1])
+def test_a_damaged_cache_is_written_again_and_one_that_cannot_be_written_is_done_without(monkeypatch, file):
+    monkeypatch.setenv("TRAINKIT_CACHE", "cache")
+    whole = images(Splitter(), write_photos("p")).fingerprint
+    path = sorted(Path("cache").rglob("*.npy"))[file]
+    content = path.read_bytes()
+    path.write_bytes(content[:300] + b"\x7f" * 40 + content[340:])
+    assert images(Splitter(), "p").fingerprint == whole and path.read_bytes() == content
+    monkeypatch.setenv("TRAINKIT_CACHE", os.path.join(os.devnull, "nowhere"))
+    assert images(Splitter(), "p").fingerprint == whole
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("seg_train/seg_train", "seg_test/seg_test"), ("TrainData", "Testing"),
+     ("train2017", "testset"), ("pets/Train Images", "pets/TEST")],
+)  # fmt: skip
+def test_split_folders_are_never_the_classes(train, test):
+    write_photos(f"p/{train}", count=4)
+    write_photos(f"p/{test}", count=2, seed=1)
+    data = images(Splitter(), "p")
+    assert (data.description.classes, len(data.splits["test"])) == (["blue", "green", "red"], 6)
+
+
+def test_folders_that_may_be_splits_are_refused_and_a_class_may_be_called_train():
+    for name in ("learn", "test"):
+        write_photos(f"p/{name}", count=2)
+    with pytest.raises(Mistake, match="look like splits, but none is named train"):
+        images(Splitter(), "p")
+    for name in ("train_a", "train_b"):
+        write_photos(f"q/{name}", count=2)
+    with pytest.raises(Mistake, match="could each be the train split"):
+        images(Splitter(), "q")
+    Path(write_photos("vehicles"), "red").rename("vehicles/train")
+    assert images(Splitter(), "vehicles").description.classes == ["blue", "green", "train"]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [(np.float32, 0, 1.01), (np.uint16, 0, 4095), (np.int32, 0, 1023), (np.float32, 280, 310), (np.float32, -1, 1)],
+)
+def test_deep_images_share_one_scale_from_the_training_images(dtype, black, white):
+    def save(path, share, peak=None):
+        values = np.full((16, 16), black + share * (white - black))
+        values[0, :2] = black, peak or values[1, 1]
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(values.astype(dtype)).save(path)
+
+    shares = np.linspace(0.1, 1, 60)
+    for number, share in enumerate(shares):
+        save(f"p/train/{'ab'[number // 30]}/{number:02d}.tif", share, 60_000 if number == 7 else None)
+    save("p/val/a/bright.tif", 0.5, white + (white - black))
+    data = images(Splitter(), "p")
+    np.testing.assert_allclose(data.splits["train"].x[:, 0, 8, 8], shares * 255, atol=1)
+    assert read_inputs(data.description, "p/val/a/bright.tif", False).x[0, 0, 8, 8] == pytest.approx(127.5, abs=1)
+
+
+def test_the_scale_ignores_held_out_images_and_an_unknown_one_is_refused():
+    def save(path, peak):
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(np.linspace(0, peak, 256, dtype=np.float32).reshape(16, 16)).save(path)
+
+    paths = [f"p/{'ab'[number // 10]}/{number:02d}.tif" for number in range(20)]
+    for number, path in enumerate(paths):
+        save(path, 1 - number / 100)
+    first = images(Splitter(), "p")
+    save(paths[first.splits["test"].rows[0]], 2)
+    assert images(Splitter(), "p").description == first.description
+    with pytest.raises(Mistake, match="float32, and no training image's were"):
+        read_inputs(images(Splitter(), write_photos("bytes")).description, paths[0], False)
 
 
 def test_data_on_disk_trains_as_data_in_memory_does(monkeypatch):
@@ -189,6 +262,9 @@ DATASETS = """
     def pictures():
         return [(Image.new("RGB", (20, 20), (160 * (n % 2) + n, 0, 0)), n % 2) for n in range(90)]
 
+    def deep():
+        return [(Image.new("F", (4, 4), n / 39 * 1.01), n % 2) for n in range(40)]
+
     def tokens():
         return [(x, x[0] % 2) for x in torch.randint(9, (300, 2))]
 
@@ -238,6 +314,13 @@ def test_a_dataset_of_pil_images_is_standardised_and_one_of_tokens_is_left_alone
     )
     assert run.predict(torch.tensor([[3, 8], [4, 8]])).tolist() == [1, 0]
     assert run.export("m.pt2").exists()
+
+
+def test_a_datasets_deep_images_share_one_scale():
+    write("mine.py", DATASETS)
+    run = train("data=custom", "data._target_=mine.deep", "model=slnn", "epochs=1")
+    assert run.preprocess.description.ranges == {"float32": pytest.approx([0, 1.01])}
+    assert run.preprocess.center.item() == pytest.approx(127, abs=15)
 
 
 def test_a_stream_whose_first_input_is_whole_is_not_rounded():

@@ -11,17 +11,13 @@ import pyarrow as pa
 import pytest
 import torch
 from helpers import customers, refused, train, write
+from helpers import load_table as load
 from hypothesis import given
 from hypothesis import strategies as st
 
-from trainkit.data.splits import Splitter
-from trainkit.data.tables import dates, table, workbook
+from trainkit.data.tables import dates, workbook
 from trainkit.data.tables.cells import Cells
 from trainkit.errors import Mistake
-
-
-def load(path="t.csv", target="churn", **options):
-    return table(Splitter(), str(path), target, **options)
 
 
 def frame_data(frame, target="churn", **options):

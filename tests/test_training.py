@@ -10,6 +10,7 @@ import warnings
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -18,6 +19,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
+import trainkit
 from trainkit.config.build import build
 from trainkit.config.compose import compose
 from trainkit.data.description import Description
@@ -87,12 +89,60 @@ def test_clipping_is_a_plain_loops(key, clip):
     torch.testing.assert_close(weights(train(*PLAIN, "optim=sgd", f"{key}=0.01")), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("reduction", ["mean", "sum"])
-def test_accumulating_equals_a_larger_batch(reduction):
-    common = (*TINY, "precision=64", f"loss.reduction={reduction}")
-    large, small = train(*common, "batch_size=200"), train(*common, "batch_size=25", "accumulate=8")
+@pytest.mark.parametrize(
+    "loss",
+    [
+        "loss.reduction=mean",
+        "loss.reduction=sum",
+        "loss.weight=[9,0,0,0,0,0,0,0,1,2] loss.label_smoothing=0.1",  # some parts of a step weigh nothing
+        "loss=nll +loss.ignore_index=3",
+    ],
+)
+def test_accumulating_equals_a_larger_batch(loss):
+    common = (*TINY, "precision=64", *loss.split())
+    large, small = train(*common, "batch_size=200"), train(*common, "batch_size=10", "accumulate=20")
     torch.testing.assert_close(weights(small), weights(large))
     assert (small.metrics["step"], small.metrics["train/loss"]) == pytest.approx((16, large.metrics["train/loss"]))
+
+
+@pytest.mark.parametrize(
+    ("counts", "overrides", "monitor"),
+    [
+        ([30, 70], [], "val/accuracy"),
+        ([20, 80], [], "val/loss"),
+        ([50, 50], ["loss=cross_entropy", "loss.weight=[1,2]"], "val/loss"),
+        ([50, 50], ["data.val_size=0"], "train/loss"),
+    ],
+)
+def test_the_default_monitor_sees_a_rare_class(counts, overrides, monitor):
+    np.savez("a.npz", x=np.linspace(0, 1, 100), y=np.repeat([0, 1], counts))
+    header = trainkit.check("data=arrays", "data.path=a.npz", *overrides)
+    assert f"best by {monitor}" in header and ("unchecked" in header) == (monitor == "train/loss")
+
+
+def test_the_kept_epoch_finds_a_rare_class():
+    x = np.random.default_rng(0).normal(size=(3000, 4))
+    frame = pd.DataFrame(x, columns=[*"abcd"]).assign(y=(x[:, 0] + x[:, 1] > 3.2).astype(int))
+    frame.to_csv("t.csv", index=False)
+    run = train("data=table", "data.path=t.csv", "data.target=y", "loss.weight=[1,99]", "epochs=8")
+    assert run.predict(frame)[frame.y == 1].mean() > 0.8
+
+
+def test_a_model_in_eval_mode_trains_in_training_mode_but_for_its_frozen_parts():
+    write(
+        "net.py",
+        """
+        from torch import nn
+
+        def Net(mode):
+            frozen = nn.Sequential(nn.Flatten(), nn.BatchNorm1d(64), nn.Dropout()).requires_grad_(False).eval()
+            head = nn.Sequential(nn.BatchNorm1d(64), nn.Dropout(), nn.Linear(64, 10)).train(mode)
+            return nn.Sequential(frozen, head)
+        """,
+    )
+    runs = [train("data.size=8", "epochs=2", "model._target_=net.Net", f"model.mode={m}") for m in ("true", "false")]
+    assert_identical(*runs)
+    assert [weights(runs[1])[f"{name}.num_batches_tracked"] for name in ("0.1", "1.0")] == [0, 46]
 
 
 def test_the_same_seed_gives_the_same_weights():
@@ -177,9 +227,12 @@ def test_metrics_agree_with_scikit_learn(classes, seed):
     random = torch.Generator().manual_seed(seed)
     output, y = torch.randn(40, classes, generator=random), torch.randint(classes, (40,), generator=random)
     description = Description("arrays", [1], "float32", list(map(str, range(classes))))
-    found = metrics.score(Objective(torch.nn.CrossEntropyLoss(), "", description, torch.float32), output, y, "s")
+    found = metrics.score(
+        Objective(torch.nn.CrossEntropyLoss(), "", description, torch.float32), output, y, "s", "s/log_loss"
+    )
     p = output.double().softmax(1).numpy()
     expected = {"s/loss": sk.log_loss(y, p, labels=range(classes)), "s/accuracy": sk.accuracy_score(y, p.argmax(1))}
+    expected["s/log_loss"] = expected["s/loss"]
     expected["s/f1"] = sk.f1_score(y, p.argmax(1), average="macro")
     expected |= {"s/auroc": sk.roc_auc_score(y, p[:, 1])} if classes == 2 else {}
     expected |= {"s/top5": sk.top_k_accuracy_score(y, p, k=5, labels=range(classes))} if classes > 5 else {}
