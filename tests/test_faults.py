@@ -134,3 +134,51 @@ def test_a_newer_format_is_refused(cli):
     (run.path / "run.json").write_text(json.dumps(record | {"format": 2}))
     for command in (["resume", run.path], ["evaluate", run.path], ["runs"], [f"init={run.path}"]):
         assert "Upgrade trainkit" in cli(*command)[2]
+
+
+def test_a_lost_last_checkpoint_never_costs_the_best_one(cli):
+    write("sabotage.py", SABOTAGE)
+    broken = (*TINY, "callbacks=[{_target_:sabotage.At,what:'nan'}]")
+    train(*TINY, "out=finished")
+    stop_at(30, train, *TINY, "out=interrupted")
+    cli(*broken, "save_every=0", "out=failed")
+    for run in map(Path, ("finished", "interrupted", "failed")):
+        (run / "checkpoints/last.ckpt").unlink()
+        for _ in range(2):  # and then with no metrics.json to go by
+            before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+            status, _, err = cli("resume", run)
+            assert status == 2 and "last.ckpt is missing" in err and "init=RUN" in err
+            assert before == {path: path.read_bytes() for path in before}
+            (run / "metrics.json").write_text("")
+    cli(*broken, "out=unsaved")  # it fails before its first save, and so may start again
+    best = Path("unsaved/checkpoints/best.ckpt").read_bytes()
+    assert "at step 31" in cli("resume", "unsaved")[2]
+    assert Path("unsaved/checkpoints/best.before-restart.ckpt").read_bytes() == best
+
+
+def without(path, key):
+    Path(path).write_text(json.dumps({k: v for k, v in json.loads(Path(path).read_text()).items() if k != key}))
+
+
+def test_a_resume_mends_what_the_checkpoint_and_the_data_allow(cli):
+    whole = train(*TINY)
+    stop_at(30, train, *TINY, "out=run")
+    for damage in ('{"status": "runn', "[]", '{"status": "finished"}'):  # from the second on, the run has finished
+        Path("run/metrics.json").write_text(damage)
+        assert "`trainkit resume` on the run writes it again" in cli("runs", "run")[2]
+        assert_identical(trainkit.resume("run", quiet=True), whole)
+    without("run/data.json", "center")
+    assert "data.json is damaged: it has no 'center'" in cli("evaluate", "run")[2]
+    assert trainkit.resume("run", quiet=True).evaluate() == whole.evaluate()
+
+
+def test_a_record_with_keys_missing_is_used_as_far_as_it_goes(cli):
+    stop_at(30, train, *TINY, "out=run")
+    kept = {key: RunFolder.open("run").record[key] for key in ("format", "data_fingerprint")}
+    Path("run/run.json").write_text(json.dumps(kept | {"choices": None, "resumes": 3, "speed": {}}))
+    assert cli("evaluate", "run")[0] == cli("runs", "run")[0] == 0
+    assert_identical(trainkit.resume("run", quiet=True), train(*TINY))
+    without("run/run.json", "data_fingerprint")
+    for command in (["evaluate", "run"], ["resume", "run", "epochs=3"]):
+        status, _, err = cli(*command)
+        assert status == 2 and "run.json is damaged: it has no 'data_fingerprint'" in err

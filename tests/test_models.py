@@ -1,5 +1,8 @@
 import doctest
 import importlib
+import shutil
+import sys
+import textwrap
 from pathlib import Path
 
 import numpy as np
@@ -150,3 +153,64 @@ def test_a_model_with_one_output_scores_the_second_of_two_classes(net, loss, to_
     assert run.metrics["test/accuracy"] > 0.9
     expected = to_chance(run.model(run.preprocess(x))).detach().numpy()
     np.testing.assert_allclose(run.probabilities(x)[:, 1], expected, atol=0.01)
+
+
+LAZY = """
+    import importlib, torch
+
+    class Net(torch.nn.Linear):
+        def __init__(self, in_features, out_features):
+            super().__init__(in_features, out_features)
+            self.calls = 0
+
+        def forward(self, x):
+            from .parts.scale import SCALE
+            import vendored
+            self.calls += 1
+            if self.calls == 20:
+                importlib.import_module("la" + "te")
+            if self.calls == 10**9:
+                import never
+            return super().forward(x.flatten(1)) * SCALE
+"""
+
+
+def test_code_from_anywhere_on_the_path_is_kept_however_late_it_is_imported(monkeypatch):
+    files = {
+        "pkg/__init__.py": "",
+        "pkg/net.py": LAZY,
+        "pkg/parts/scale.py": "SCALE = 1",
+        "late.py": "",
+        "never.py": "",
+    }
+    for name, text in (files | {"unused.py": ""}).items():
+        write(f"src/{name}", text)
+    write("libs/vendored.py", "")
+    write("libs/vendored-1.dist-info/RECORD", "vendored.py,,")
+    for folder in ("src", "libs"):
+        monkeypatch.syspath_prepend(Path(folder).absolute())
+    run = train(*CUSTOM, "model._target_=pkg.net.Net")
+    assert {path.relative_to(run.path / "code").as_posix() for path in (run.path / "code").rglob("*.*")} == set(files)
+    x = np.random.default_rng(0).integers(0, 255, (4, 8, 8), dtype=np.uint8)
+    expected = run.probabilities(x)
+    for harm in (lambda: write("src/pkg/parts/scale.py", "SCALE = -1"), lambda: shutil.rmtree("src")):
+        harm()
+        run = trainkit.load(run.path)
+        assert run.evaluate()["test/loss"] == run.metrics["test/loss"]
+        direct = trainkit.load(run.path).model(run.preprocess(torch.from_numpy(x)[:, None])).softmax(1)
+        np.testing.assert_allclose(direct.detach(), expected, atol=1e-6)
+        assert "pkg" not in sys.modules
+    assert trainkit.load(run.path).export("m.pt2").exists()
+    assert trainkit.resume(run.path, "epochs=2", quiet=True).metrics["epoch"] == 2
+
+
+def test_a_module_that_extends_the_path_itself_cannot_reach_an_edited_file():
+    write("net.py", "import sys; sys.path.insert(0, 'lib')\n" + textwrap.dedent(NET))
+    write("lib/parts.py", "import pathlib; WIDTH = int(pathlib.Path(__file__).with_name('width').read_text())")
+    write("lib/width", "5")
+    first = train(*CUSTOM, "model._target_=net.Net")
+    assert first.model.layers[1].out_features == 5  # an unchanged file still finds what lies beside it
+    write("lib/parts.py", "WIDTH = 6")
+    second = train(*CUSTOM, "model._target_=net.Net")
+    write("lib/parts.py", "WIDTH = 7")
+    assert second.model.layers[1].out_features == 6

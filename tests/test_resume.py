@@ -143,7 +143,7 @@ def test_real_signals_and_kills_lose_nothing(cli):
         (signal.SIGINT, 130),
         (signal.SIGKILL, -9),
         (signal.SIGTERM, 143),
-        (signal.SIGKILL, -9),
+        (signal.SIGHUP, 129),
     ]
     for turn, (number, status) in enumerate(plan):
         before = saved_step("run")

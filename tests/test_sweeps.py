@@ -154,7 +154,7 @@ def test_failure_is_local(cli, monkeypatch):
                 self.calls += 1
                 if self.fate == "raises":
                     raise KeyError("mine")
-                if self.fate == "dies" and self.calls > 9:
+                if self.fate == "dies" and self.calls > 9 and not os.path.exists("mended"):
                     os.kill(os.getpid(), 9)
                 broken = self.fate == "diverges" and self.calls > 9
                 return super().forward(x.flatten(1)) * (float("nan") if broken else 1)
@@ -173,6 +173,14 @@ def test_failure_is_local(cli, monkeypatch):
     assert 'raise KeyError("mine")' in Path("a/errors.log").read_text()
     assert metrics("a/trial_000")["status"] == "failed" and "test/loss" in metrics("a/trial_003")
     assert cli(*own, "model.fate=diverges,fine")[0] == 0
+    # A resume tries again all that did not diverge, with the code as it was.
+    Path("net.py").rename("mended")
+    Path("a/trial_003/metrics.json").write_text("{")
+    status, _, err = cli("resume", "a")
+    assert status == 1 and "trial 1 failed" in err and "trial 0 failed" not in err
+    assert pd.read_csv("a/leaderboard.csv").status.tolist() == ["finished", "finished", "failed", "failed"]
+    assert metrics("a/trial_000")["val/loss"] == metrics("a/trial_003")["val/loss"]
+    assert json.loads(Path("a/trial_002/run.json").read_text())["resumes"] == []
     monkeypatch.setenv("TRAINKIT_STATE", "another-user")
     assert "--trust" in cli("resume", "a")[2] and "--trust" in cli("evaluate", "a")[2]
 

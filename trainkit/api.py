@@ -1,17 +1,21 @@
 """The same verbs as the command line, for scripts and notebooks."""
 
-from contextlib import nullcontext
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
+from trainkit import streams
 from trainkit.config import stored
 from trainkit.config.compose import Composer, parse_all
 from trainkit.config.tree import Config
 from trainkit.errors import Mistake, RunFailed
-from trainkit.files import replacing, shown
+from trainkit.files import house_matplotlib, shown
 from trainkit.jobs.options import Options
+from trainkit.runs import outputs
 from trainkit.runs.folder import RunFolder, SweepFolder, open_run, refuse_occupied
 from trainkit.startup import slow_imports
 
@@ -75,14 +79,13 @@ class Run:
 
     def predict_csv(self, inputs: Any, output: str | Path | BinaryIO, *overrides: str) -> int:
         """Writes what `trainkit predict` does, and returns the number of rows."""
-        if (
-            isinstance(output, str | Path)
-            and isinstance(inputs, str | Path)
-            and Path(output).resolve() == Path(inputs).resolve()
-        ):
-            raise Mistake(f"{output} is the input too, and would be lost. Name another file.")
+        target = (
+            outputs.for_predictions(output, self._folder, inputs)
+            if isinstance(output, str | Path)
+            else nullcontext(output)
+        )
         predictions = self._trained.predict(inputs, parse_all(overrides))
-        with replacing(Path(output), Mistake) if isinstance(output, str | Path) else nullcontext(output) as file:
+        with target as file:
             predictions.write_csv(file)
         return len(predictions.answers)
 
@@ -92,10 +95,18 @@ class Run:
 
     def export(self, path: str | Path | None = None, format: str | None = None) -> Path:
         """Writes a standalone model, `onnx` or `pt2`, and checks it against this one."""
+        target = outputs.for_export(path, self._folder) if path else None
         with slow_imports():  # the exporters import much as they go
             from trainkit.jobs.export import export
 
-            return export(self._trained, path, format)
+            with self._trained.code.importable():
+                if not path or not target:
+                    return export(self._trained, None, format)
+                with tempfile.TemporaryDirectory() as scratch:
+                    content = export(self._trained, Path(scratch, f"model{Path(path).suffix}"), format).read_bytes()
+        with target as file:
+            file.write(content)
+        return Path(path).expanduser()
 
 
 @dataclass
@@ -105,6 +116,15 @@ class Sweep:
     best: Run
 
 
+@contextmanager
+def _unattended() -> Iterator[None]:
+    """Training has its folder, and so needs neither a reader for what it prints nor a home."""
+    house_matplotlib()
+    with streams.tolerant():
+        yield
+
+
+@_unattended()
 def train(
     *overrides: str,
     config_dir: str | None = None,
@@ -134,6 +154,7 @@ def _refuse_early(config: Config) -> None:
 def check(*overrides: str, config_dir: str | None = None, config_name: str | None = None, trust: bool = False) -> str:
     """Validates a config, tries one batch, and returns the report. It writes no run."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
+    house_matplotlib()
     with slow_imports():
         from trainkit.jobs.check import check
 
@@ -145,6 +166,7 @@ def load(path: str | Path, trust: bool = False) -> Run:
     return Run(open_run(path), trust)
 
 
+@_unattended()
 def resume(path: str | Path, *overrides: str, quiet: bool = False, trust: bool = False) -> Run | Sweep:
     """Continues a run or a sweep in place."""
     options = Options(quiet, trust)
@@ -152,7 +174,7 @@ def resume(path: str | Path, *overrides: str, quiet: bool = False, trust: bool =
         from trainkit.sweeps.job import resume_sweep
 
         sweep_folder = SweepFolder.open(path)
-        return _swept(sweep_folder, resume_sweep(sweep_folder, overrides, options), trust)
+        return _swept(sweep_folder, resume_sweep(sweep_folder, overrides, options))
     folder = RunFolder.open(path)
     config, changes = stored.changed(stored.open_config(folder, trust), parse_all(overrides))
     with slow_imports():
@@ -162,6 +184,7 @@ def resume(path: str | Path, *overrides: str, quiet: bool = False, trust: bool =
     return Run(folder, trust=True)  # its code has just been run
 
 
+@_unattended()
 def sweep(
     *overrides: str,
     config_dir: str | None = None,
@@ -172,8 +195,8 @@ def sweep(
     """Sweeps, as in `sweep("optim.lr=1e-2,1e-3", "seed=0,1,2")`."""
     from trainkit.sweeps.job import start_sweep
 
-    return _swept(*start_sweep(overrides, Composer(config_dir, config_name, trust), Options(quiet, trust)), True)
+    return _swept(*start_sweep(overrides, Composer(config_dir, config_name, trust), Options(quiet, trust)))
 
 
-def _swept(folder: SweepFolder, leaderboard: list[dict[str, Any]], trust: bool) -> Sweep:
-    return Sweep(folder.path, leaderboard, Run(folder.winner, trust))
+def _swept(folder: SweepFolder, leaderboard: list[dict[str, Any]]) -> Sweep:
+    return Sweep(folder.path, leaderboard, Run(folder.winner, trust=True))  # its code has just been run

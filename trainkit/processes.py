@@ -19,6 +19,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def ending_signals() -> list[signal.Signals]:
+    """Those that end a run politely, besides Ctrl-C. Under nohup, SIGHUP stays ignored."""
+    return [signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
+
+
 class Stop:
     """A request to stop, which the training loop honours between two steps."""
 
@@ -32,9 +37,9 @@ class Stop:
 
     @contextmanager
     def on_signals(self) -> Iterator["Stop"]:
-        """The first Ctrl-C or SIGTERM asks to stop. A second Ctrl-C does not wait."""
+        """The first Ctrl-C, SIGTERM or SIGHUP asks to stop. A second Ctrl-C does not wait."""
         main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, signal.SIGTERM) if main}
+        before = {number: signal.signal(number, self._handle) for number in (signal.SIGINT, *ending_signals()) if main}
         try:
             yield self
         finally:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import importlib.util
 import itertools
 import re
 import warnings
@@ -21,7 +22,9 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from trainkit.config import overrides, stored
+from trainkit.config.interpolation import escaped
 from trainkit.config.overrides import Override
+from trainkit.config.repository import GatedRepository
 from trainkit.config.sources import (
     HOME,
     ROOT_CONFIG,
@@ -36,7 +39,7 @@ from trainkit.config.tree import COMPONENTS, GROUPS, Config, Values, flatten
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, import_extra, suggest
 from trainkit.files import shown
-from trainkit.runs.folder import RunFolder
+from trainkit.runs.folder import Folder, RunFolder
 
 HYDRA_KEYS = ("hydra.launcher.", "hydra.searchpath")  # the rest configure a run loop that trainkit does not use
 ALIASES = {"cuda": "gpu", "ce": "cross_entropy", "mae": "l1", "csv": "table", "none": "constant"}
@@ -67,7 +70,9 @@ class Composer:
         self.name = re.sub(r"\.ya?ml$", "", config_name or ROOT_CONFIG)
         if config_dir and not Path(config_dir).is_dir():
             raise Mistake(f"--config-dir {config_dir} is not a folder.")
+        self.trust = trust
         self.repeated: Config | None = None
+        self._stored_code: Path | None = None
         if config_dir and self.name == "config" and RunFolder.at(config_dir):
             self.repeated = stored.open_config(RunFolder.open(config_dir), trust)
             config_dir, self.name = None, ROOT_CONFIG
@@ -93,7 +98,16 @@ class Composer:
             SourcesRegistry.instance().register(source)
             if folder.is_dir():
                 search_path.prepend(provider(self.name), f"{source.scheme()}://{folder}")
-        return ConfigLoaderImpl(search_path)
+        loader = ConfigLoaderImpl(search_path)
+        # In a lambda, because Hydra deep-copies its repository, and would copy a method's object along with it.
+        loader.repository = GatedRepository(search_path, self.trust, lambda folder: self._offer_code(folder))
+        return loader
+
+    def _offer_code(self, folder: Folder) -> None:
+        """As an experiment, a stored file runs today's code. Its folder's copy serves where none of that is here."""
+        names = [path for path in folder.code.glob("*") if path.stem.isidentifier()]
+        if not any(Path(path.name).exists() or importlib.util.find_spec(path.stem) for path in names):
+            self._stored_code = folder.code
 
     def options(self, group: str) -> list[str]:
         with _hydra():
@@ -159,8 +173,9 @@ class Composer:
 
         config = Config(resolve(values) if checked else values, choices, list(arguments), origin, launcher=launcher)
         config.files = functools.cache(lambda: self._files(loader, selections))
-        if self.repeated:
-            config.code = self.repeated.code or config.code
+        config.stored_code = self._stored_code
+        if self.repeated and self.repeated.stored_code:
+            config.code, config.stored_code = self.repeated.code, self.repeated.stored_code
         problems += [
             f"unknown key 'hydra.launcher.{key}' (command line). {suggest(key, hydra['launcher_keys'])}"
             for key in launcher.keys() - hydra["launcher_keys"]
@@ -244,15 +259,6 @@ def _drop_leftovers(values: Values, choices: dict[str, str]) -> None:
         if isinstance(node, dict) and option and option["_target_"] not in ("???", node.get("_target_")):
             kept = {"lr", *root_values().get(group, ())}
             values[group] = {k: v for k, v in node.items() if k in kept or k not in option or option[k] != v}
-
-
-def escaped(node: Any) -> Any:
-    """Stored values are final: a ${ in one is text."""
-    if isinstance(node, dict):
-        return {key: escaped(value) for key, value in node.items()}
-    if isinstance(node, list):
-        return [escaped(value) for value in node]
-    return node.replace("${", "\\${") if isinstance(node, str) else node
 
 
 def parse_all(arguments: Sequence[str], sweeping: bool = False) -> list[Override]:

@@ -12,9 +12,11 @@ from hydra.plugins.config_source import ConfigResult, ConfigSource
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from trainkit.config.interpolation import escaped
 from trainkit.config.tree import COMPONENTS, GROUPS, Values, merge
 from trainkit.errors import Mistake
 from trainkit.files import shown
+from trainkit.runs.folder import RunFolder
 
 _PACKAGE = Path(__file__).parent.parent
 # In a checkout the folders lie beside the package. Found from here, because an editable install has a stale copy.
@@ -105,7 +107,9 @@ class YamlSource(ConfigSource):
     def load_config(self, config_path: str) -> ConfigResult:
         path = self.file(config_path)
         assert path
-        values = read_yaml(path)
+        values, real = read_yaml(path), path.resolve()
+        if real.name == "config.yaml" and RunFolder.at(real.parent):
+            values = escaped(values)
         header = re.search(r"(?m)^\W*#\s*@package\s+(\S+)", path.read_bytes().decode(errors="ignore"))
         package = header[1] if header else None
         if config_path.startswith("experiment/"):

@@ -5,11 +5,12 @@ import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trainkit.config import overrides
 from trainkit.config.compose import Composer, parse_all, resolve
+from trainkit.config.interpolation import environment
 from trainkit.config.overrides import Override
 from trainkit.config.tree import Config, Values
 from trainkit.config.validate import validate
@@ -34,6 +35,7 @@ class Plan:
     launcher: Values | None  # None runs on this machine
     monitor: str | None = None
     data_fingerprint: str | None = None  # of the first setting's data
+    env: dict[str, str | None] = field(default_factory=dict)  # what each ${oc.env:NAME} gave when it was first read
 
     @property
     def seeds(self) -> list[int]:
@@ -53,7 +55,25 @@ class Plan:
         repeats = len(self.seeds) or 1
         self.trials = int(min(math.ceil(trials / repeats) * repeats if trials else self.size, self.size))
 
-    def config(self, settings: Values, origin: Callable[[str], str] = lambda key: "sweep") -> Config:
+    def holds(self, settings: Any) -> bool:
+        """Whether `settings` is a point of the space."""
+
+        def fits(value: Any, values: Values) -> bool:
+            if "choices" in values:
+                return value in values["choices"]
+            return isinstance(value, int | float) and values["low"] <= value <= values["high"]
+
+        same_keys = isinstance(settings, dict) and settings.keys() == self.space.keys()
+        return same_keys and all(fits(settings[key], values) for key, values in self.space.items())
+
+    def config(
+        self,
+        settings: Values,
+        origin: Callable[[str], str] = lambda key: "sweep",
+        admit: Callable[[Values], Values] = lambda values: values,
+        live: bool = True,
+    ) -> Config:
+        """`admit` sees the resolved values before they are validated. Only if `live` is the environment read."""
         groups = {key: value for key, value in settings.items() if self.space[key].get("group")}
         base = next(base for base in self.bases if base["groups"] == groups)
         values = copy.deepcopy(base["values"])
@@ -68,7 +88,9 @@ class Plan:
         arguments = [
             f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
         ]
-        config = Config(resolve(values), dict(base["choices"]), arguments, origin, hparams=settings)
+        with environment(self.env, live):
+            values = resolve(values)
+        config = Config(admit(values), dict(base["choices"]), arguments, origin, hparams=settings)
         Problems(validate(config, given + [Override(key) for key in base["plainly_set"]])).report()
         return config
 
@@ -130,7 +152,7 @@ def plan_sweep(arguments: Sequence[str], composer: Composer) -> tuple[Plan, Conf
         space, bases, "random", 0, None, False, 0, None if "Basic" in first.launcher["_target_"] else first.launcher
     )
     config = plan.config(next(plan.to_check()), origin)
-    config.code, config.arguments = first.code, ["-m", *arguments]
+    config.code, config.stored_code, config.arguments = first.code, first.stored_code, ["-m", *arguments]
     settings = config["sweep"]
     plan.method, plan.workers, plan.prune, plan.seed = (settings[key] for key in ("method", "workers", "prune", "seed"))
     _refuse_unfit(plan, config, swept)

@@ -17,7 +17,9 @@ class Config:
     choices: dict[str, str] = field(default_factory=dict)  # the option chosen for each group
     arguments: list[str] = field(default_factory=list)  # as the user gave them
     origin: Callable[[str], str] = lambda key: "config"  # the file, or the command line, that set a key
-    code: Path | None = field(default_factory=Path.cwd)  # where the user's own modules are
+    code: Path | None = field(default_factory=Path.cwd)  # searched first for the user's own modules
+    stored_code: Path | None = None  # a run's or sweep's copy of those modules
+    vouched: bool = True  # whether a run that is made from this counts as the user's own
     files: Callable[[], list[tuple[str, Values]]] = list  # each file that went in, with its values
     launcher: Values = field(default_factory=dict)
     hparams: Values = field(default_factory=dict)  # the swept keys, which a trial shows in HParams in place of all
@@ -43,5 +45,14 @@ def targets(node: Any) -> Iterator[Any]:
     """Every `_target_` in a config, however deep."""
     if isinstance(node, dict) and "_target_" in node:
         yield node["_target_"]
-    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list) else ():
+    for child in node.values() if isinstance(node, dict) else node if isinstance(node, list | tuple) else ():
         yield from targets(child)
+
+
+def map_text(node: Any, change: Callable[[str], str]) -> Any:
+    """`node` with each text in it changed. YAML's !!pairs gives tuples, which OmegaConf takes for lists."""
+    if isinstance(node, dict):
+        return {key: map_text(value, change) for key, value in node.items()}
+    if isinstance(node, list | tuple):
+        return [map_text(value, change) for value in node]
+    return change(node) if isinstance(node, str) else node

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trainkit.config.build import build
 from trainkit.config.tree import Config
-from trainkit.config.usercode import importable
+from trainkit.config.usercode import UserCode
 from trainkit.errors import Mistake
 from trainkit.jobs import report
 from trainkit.jobs.options import Options
@@ -20,15 +20,16 @@ class Checked:
     monitor: str
     task: str
     fingerprint: str
-    code: list[str]  # the user's files that the run imports
+    code: dict[str, str]  # the user's files that the run imports: each one's name in code/, and where it is
 
 
 def check(config: Config, options: Options) -> Checked:
-    with isolated(), memory_advice(), importable(config) as read_code:
+    with isolated(), memory_advice(), UserCode(config).importable() as code:
         setup = build(config, loaded=options.loaded)
         start_from_init(config, setup)
-        loss, code = probe(setup, setup.batch_size), list(read_code())
+        loss = probe(setup, setup.batch_size)
+        files = {name: code.origins[name] for name in code.read()}
     if not math.isfinite(loss):
         raise Mistake(f"the loss on the first batch is {loss}. Check the model and the loss, or use a wider precision.")
     lines = [*report.header(config, setup), f"ok      one batch went forward and backward, with loss {loss:.4g}"]
-    return Checked(lines, setup.monitor, setup.data.description.task, setup.data.fingerprint, code)
+    return Checked(lines, setup.monitor, setup.data.description.task, setup.data.fingerprint, files)

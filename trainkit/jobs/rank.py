@@ -6,6 +6,7 @@ import time
 import traceback
 from pathlib import Path
 
+from trainkit import streams
 from trainkit.errors import Interrupted, Mistake, RunFailed
 from trainkit.processes import Parent, Stop
 from trainkit.startup import own_the_process, slow_imports
@@ -21,7 +22,7 @@ def main() -> None:
             stop.signal = message["signal"]
 
     threading.Thread(target=listen, daemon=True).start()
-    with stop.on_signals():  # a scheduler signals every process of a job
+    with streams.tolerant(), stop.on_signals():  # a scheduler signals every process of a job
         try:
             train(Path(task["run"]), task["rank"], task["meet"], task["quiet"], stop)
             parent.send()
@@ -43,7 +44,7 @@ def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) ->
         from trainkit.jobs.train import run, start_from_init
     from trainkit.config import stored
     from trainkit.config.build import build
-    from trainkit.config.usercode import importable
+    from trainkit.config.usercode import UserCode
     from trainkit.jobs import ranks
     from trainkit.jobs.options import Options
     from trainkit.jobs.resume import last_checkpoint
@@ -54,14 +55,14 @@ def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) ->
     folder = RunFolder.open(path)
     config = stored.open_config(folder, trusted=True)  # the parent has opened it already
     team = Ranks(rank, ranks.world_size(config), rank)
-    with isolated(), importable(config), ranks.connected(config, team, meeting_point):
+    with isolated(), UserCode(config).importable() as code, ranks.connected(config, team, meeting_point):
         setup = build(config, team)
         stored.refuse_other_data(folder, setup.data.fingerprint)
-        setup.speed = folder.record["speed"]
+        setup.speed = folder.recorded("speed")
         checkpoint = last_checkpoint(folder)
         if not checkpoint:
             start_from_init(config, setup)
-        run(config, setup, folder, checkpoint, Options(quiet=quiet, stop=stop))
+        run(config, setup, code, folder, checkpoint, Options(quiet=quiet, stop=stop))
 
 
 if __name__ == "__main__":

@@ -136,6 +136,6 @@ def start(config: Config, folder: RunFolder, options: Options) -> None:
     if outcome.get("signal"):
         raise Interrupted(outcome["signal"])
     if outcome.get("error"):
-        if folder.metrics["status"] == "running":
+        if folder.sound_metrics.get("status") != "failed":
             folder.mark("failed", outcome["error"])
         raise RunFailed(outcome["error"])

@@ -6,17 +6,18 @@ from trainkit import console
 from trainkit.config import stored
 from trainkit.config.build import build
 from trainkit.config.tree import Config, Values
-from trainkit.config.usercode import importable
+from trainkit.config.usercode import UserCode
 from trainkit.errors import Mistake
-from trainkit.files import shown
+from trainkit.files import naming, shown
 from trainkit.jobs import ranks, report, store
 from trainkit.jobs.options import Options
-from trainkit.jobs.train import memory_advice, run, start_from_init
+from trainkit.jobs.train import memory_advice, no_exit, run, start_from_init
 from trainkit.runs import checkpoints, trust
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.provenance import now, versions
 from trainkit.training import devices, speed
 from trainkit.training.isolation import isolated
+from trainkit.training.progress import Progress
 from trainkit.training.setup import Setup
 
 
@@ -29,7 +30,8 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
     with (
         isolated(),
         memory_advice(),
-        importable(config),
+        no_exit(),
+        UserCode(config).importable() as code,
         ranks.joined(config) as team,
         ranks.on_first(team, folder.locked),
     ):
@@ -42,18 +44,19 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
         if checkpoint and checkpoint["progress"]["pruned"] and options.final:  # a trial, resumed by itself
             checkpoint["progress"] |= {"done": False, "pruned": False}
         setup = build(config, team, options.loaded)
-        record = folder.record
         stored.refuse_other_data(folder, setup.data.fingerprint)
         # The same speed-ups give the same bits. Another device needs its own.
-        moved = record["device"] != devices.describe(setup.device) or {"threads", "device.count"} & set(changes)
-        setup.speed = speed.choose(setup, options.cores_each(config)) if moved else record["speed"]
+        moved = folder.record.get("device") != devices.describe(setup.device) or {"threads", "device.count"} & set(
+            changes
+        )
+        setup.speed = (None if moved else folder.speed) or speed.choose(setup, options.cores_each(config))
         setup.speed["threads"] = setup.threads or min(setup.speed["threads"], options.cores)  # on a smaller machine
         if not checkpoint:
             start_from_init(config, setup)
         with options.stop.on_signals():
             if team.rank == 0:
                 note_resume(folder, config, setup, changes, checkpoint)
-            run(config, setup, folder, checkpoint, options)
+            run(config, setup, code, folder, checkpoint, options)
         report.results(folder, options.quiet or team.rank > 0)
 
 
@@ -69,7 +72,25 @@ def last_checkpoint(folder: RunFolder) -> dict[str, Any] | None:
 
 def look_at(folder: RunFolder, config: Config, options: Options) -> tuple[dict[str, Any] | None, bool]:
     checkpoint = last_checkpoint(folder)
+    # A trial with no result yet can always start again: the sweep could not be finished otherwise.
+    if not checkpoint and options.final and was_saved(folder):
+        raise Mistake(f"{shown(folder.last)} is missing, so the run cannot be continued. {checkpoints.START_ANEW}")
     return checkpoint, checkpoint is not None and is_complete(folder, config, checkpoint, options)
+
+
+def was_saved(folder: RunFolder) -> bool:
+    """Whether a run that has no last.ckpt once had one."""
+    metrics = folder.sound_metrics
+    if metrics.get("status") == "failed":  # a failure writes its step and its best weights, but no last.ckpt
+        return bool(metrics.get("checkpointed"))
+    return bool(metrics["step"]) if metrics else folder.best.exists()
+
+
+def is_described(folder: RunFolder) -> bool:
+    try:
+        return bool(folder.description)
+    except Mistake:
+        return False
 
 
 def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], options: Options) -> bool:
@@ -78,13 +99,15 @@ def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], o
     if config["epochs"] < begun:
         raise Mistake(f"epochs={config['epochs']} is the new total, but the run is already at epoch {begun}.")
     ended = ("finished",) if options.final else ("finished", "pruned")
-    if not progress["done"] or progress["epochs"] != config["epochs"] or folder.metrics["status"] not in ended:
+    metrics = folder.sound_metrics
+    whole = metrics.get("status") in ended and progress["best"].keys() <= metrics.keys() and is_described(folder)
+    if not progress["done"] or progress["epochs"] != config["epochs"] or not whole:
         return False
     try:
         checkpoints.load(folder.best)
     except Mistake:
         return False
-    return not options.final or (folder.path / "curves.png").exists()
+    return not options.final or folder.is_drawn
 
 
 def note_resume(
@@ -94,9 +117,17 @@ def note_resume(
     folder.sweep_up()
     if changes:
         # --trust holds for one command: a stranger's run does not become the user's own by being resumed.
-        own = trust.is_known(folder.config, folder.code, record.get("cwd"))
-        store.write_config(folder, config, record.get("cwd"), vouch=own)
-    step = checkpoint["global_step"] if checkpoint else 0
-    record["resumes"].append({"at": now(), "step": step, "changes": changes, "versions": versions()})
-    folder.write_record(record | {"device": devices.describe(setup.device), "speed": setup.speed})
-    folder.mark("running")
+        store.write_config(folder, config, record.get("cwd"), vouch=trust.is_own(folder))
+    if not is_described(folder):
+        store.write_description(folder, setup)
+    if not checkpoint and folder.best.exists():
+        with naming(folder.best):
+            folder.best.replace(folder.best.with_name("best.before-restart.ckpt"))
+    progress = Progress(**checkpoint["progress"]) if checkpoint else Progress(setup.epochs)
+    resumes = [
+        *record.get("resumes", []),
+        {"at": now(), "step": progress.step, "changes": changes, "versions": versions()},
+    ]
+    found = {"device": devices.describe(setup.device), "batch_size": setup.batch_size, "speed": setup.speed}
+    folder.write_record(record | found | {"resumes": resumes})
+    folder.write_metrics("running", progress.metrics())

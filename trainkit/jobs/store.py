@@ -5,9 +5,11 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
+from trainkit.config.gate import foreign_targets
 from trainkit.config.parts import label
-from trainkit.config.stored import foreign_targets, storable
+from trainkit.config.stored import storable
 from trainkit.config.tree import COMPONENTS, Config
+from trainkit.config.usercode import UserCode
 from trainkit.files import write, write_json
 from trainkit.jobs import ranks
 from trainkit.runs import checkpoints, trust
@@ -20,14 +22,14 @@ from trainkit.training.state import State
 
 
 @contextmanager
-def new_run(config: Config, setup: Setup, code: dict[str, bytes]) -> Iterator[RunFolder]:
+def new_run(config: Config, setup: Setup, code: UserCode) -> Iterator[RunFolder]:
     """The run's folder, locked, with all that a resume needs already in it. The first rank alone makes it."""
 
     def fill(folder: RunFolder) -> None:
-        for name, content in code.items():
+        for name, content in code.read().items():
             write(folder.code / name, content)
-        write_config(folder, config, str(Path.cwd()))
-        write_json(folder.path / "data.json", asdict(setup.data.description))
+        write_config(folder, config, str(Path.cwd()), config.vouched)
+        write_description(folder, setup)
         folder.write_metrics("running", Progress(setup.epochs).metrics())
         if config["init"]:  # so that a resume does not need the other run
             checkpoints.save(folder.last, State(setup).last_checkpoint())
@@ -43,10 +45,27 @@ def new_run(config: Config, setup: Setup, code: dict[str, bytes]) -> Iterator[Ru
         folder.write_record(provenance(config.arguments) | record)
 
     with ranks.on_first(setup.ranks, lambda: RunFolder.create(config["out"], label(config, "model"), fill)) as folder:
+        code.copy = folder.code  # an edit from now on must not reach an import that is yet to come
         yield folder
 
 
-def write_config(folder: RunFolder, config: Config, cwd: str | None, vouch: bool = True) -> None:
+def write_description(folder: RunFolder, setup: Setup) -> None:
+    write_json(folder.path / "data.json", asdict(setup.data.description))
+
+
+def add_code(folder: RunFolder, code: UserCode) -> None:
+    """Copies the files that were first imported while training, by a name that no import statement gives."""
+    added = {name: content for name, content in code.read().items() if not (folder.code / name).exists()}
+    if not added or not trust.is_own(folder):
+        return
+    try:
+        for name, content in added.items():
+            write(folder.code / name, content)
+    finally:
+        trust.remember(folder.config, folder.code, folder.record.get("cwd"))
+
+
+def write_config(folder: RunFolder, config: Config, cwd: str | None, vouch: bool) -> None:
     values = storable(config)
     if vouch and foreign_targets(values):
         trust.remember(values, folder.code, cwd)  # first: a kill in between must not leave the run untrusted

@@ -10,7 +10,7 @@ import torch
 from trainkit import console
 from trainkit.config.build import build
 from trainkit.config.tree import Config
-from trainkit.config.usercode import importable
+from trainkit.config.usercode import UserCode
 from trainkit.errors import Interrupted, Mistake, RunFailed
 from trainkit.files import shown
 from trainkit.jobs import ranks, report, store
@@ -28,17 +28,19 @@ from trainkit.training.state import State
 
 def train(config: Config, options: Options) -> RunFolder:
     """Starts a run. Whatever is wrong with the config or the data is raised before a folder exists."""
-    with isolated(), memory_advice(), importable(config) as read_code, ranks.joined(config) as team:
+    with isolated(), memory_advice(), no_exit(), UserCode(config).importable() as code, ranks.joined(config) as team:
         setup = build(config, team, options.loaded)
         setup.speed = speed.choose(setup, options.cores_each(config))
         start_from_init(config, setup)
-        with options.stop.on_signals(), store.new_run(config, setup, read_code()) as folder:
-            run(config, setup, folder, None, options)
+        with options.stop.on_signals(), store.new_run(config, setup, code) as folder:
+            run(config, setup, code, folder, None, options)
         report.results(folder, options.quiet or team.rank > 0)
     return folder
 
 
-def run(config: Config, setup: Setup, folder: RunFolder, checkpoint: dict[str, Any] | None, options: Options) -> None:
+def run(
+    config: Config, setup: Setup, code: UserCode, folder: RunFolder, checkpoint: dict[str, Any] | None, options: Options
+) -> None:
     """Takes a run from `checkpoint`, or from its start, to its end: fit, keep the best, test it, draw it."""
     if ranks.must_start(config, setup.ranks):
         return ranks.start(config, folder, options)
@@ -49,9 +51,10 @@ def run(config: Config, setup: Setup, folder: RunFolder, checkpoint: dict[str, A
 
     def save(state: State) -> None:
         if writes:
+            store.add_code(folder, code)
             store.save(folder, state)
 
-    with ending(folder if writes else None, state, options), memory_advice():
+    with ending(folder if writes else None, state, options), memory_advice(), no_exit():
         first_step = progress.step + 1 if progress.step else 0
         with Reporter(setup, folder.path if writes else None, first_step, options.quiet) as reporter:
             report.opening(config, setup, progress, reporter, brief=not options.final)
@@ -66,6 +69,7 @@ def run(config: Config, setup: Setup, folder: RunFolder, checkpoint: dict[str, A
                 report.closing(setup, metrics, reporter)
                 if options.final:
                     pictures.draw(setup, progress, folder.path, reporter.board)
+                store.add_code(folder, code)
                 folder.write_metrics("pruned" if progress.pruned else "finished", metrics)
 
 
@@ -88,9 +92,8 @@ def ending(folder: RunFolder | None, state: State, options: Options) -> Iterator
         with suppress(RunFailed):
             folder.mark("interrupted")
         if not options.quiet:
-            console.say(
-                f"stopped at step {folder.metrics['step']}. Continue with:\n  {console.command('resume', folder.path)}"
-            )
+            step = folder.sound_metrics.get("step", 0)
+            console.say(f"stopped at step {step}. Continue with:\n  {console.command('resume', folder.path)}")
         raise
     except Exception as error:
         # last.ckpt stays as it is: the present weights may be the trouble. The best ones are still worth having.
@@ -101,6 +104,15 @@ def ending(folder: RunFolder | None, state: State, options: Options) -> Iterator
             folder.mark("failed", str(error) if isinstance(error, RunFailed | Mistake) else repr(error))
         error.add_note(f"The run is in {shown(folder.path)}")
         raise
+
+
+@contextmanager
+def no_exit() -> Iterator[None]:
+    """A sys.exit() in the user's code would end an unfinished run with no word, and perhaps with status 0."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RunFailed(f"the run's code called sys.exit({error.code!r}).") from None
 
 
 @contextmanager

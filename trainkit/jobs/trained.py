@@ -13,12 +13,12 @@ from trainkit.config import stored
 from trainkit.config.overrides import Override
 from trainkit.config.parts import build_predictor, load_data
 from trainkit.config.tree import Config
-from trainkit.config.usercode import importable
+from trainkit.config.usercode import UserCode
 from trainkit.data.dataset import Inputs
 from trainkit.data.description import Description
 from trainkit.data.inputs import read_inputs
 from trainkit.errors import Mistake
-from trainkit.files import read_json, shown
+from trainkit.files import shown
 from trainkit.jobs.predictions import Predictions
 from trainkit.runs import checkpoints
 from trainkit.runs.folder import RunFolder
@@ -32,18 +32,18 @@ READING = ("data.missing", "data.encoding", "data.decimal", "data.dayfirst", "da
 
 class Trained:
     def __init__(self, folder: RunFolder, config: Config) -> None:
-        self.folder, self.config = folder, config
+        self.folder, self.config, self.code = folder, config, UserCode(config)
         try:
-            self.description = Description(**read_json(folder.path / "data.json"))
+            self.description = Description(**folder.description)
         except TypeError as error:
             raise Mistake(f"{shown(folder.path / 'data.json')} is damaged: {error}.") from None
 
     def plain(self, device: str = "cpu") -> Predictor:
         """A new copy of the model with its best weights, and none of the speed-ups."""
         weights = checkpoints.best_weights(self.folder)
-        with isolated(), importable(self.config):
+        with isolated(), self.code.importable():
             chosen = devices.choose(device, str(self.config["precision"]))
-            predictor = build_predictor(self.config, self.description, chosen, self.folder.record["batch_size"])
+            predictor = build_predictor(self.config, self.description, chosen, self.folder.record.get("batch_size", 1))
         try:
             predictor.model.load_state_dict(weights)
         except RuntimeError as error:
@@ -58,13 +58,14 @@ class Trained:
 
     def predict(self, source: Any, overrides: Sequence[Override] = ()) -> Predictions:
         inputs = self._read(source, overrides, labelled=False)
-        with isolated():
+        with isolated(), self.code.importable():
             predictor = speed.for_predicting(self.predictor, len(inputs.x), self.config["fast"])
             return Predictions(self.description, inputs, predictor.answers(inputs.split())[0].numpy())
 
     def evaluate(self, source: Any = None, overrides: Sequence[Override] = ()) -> dict[str, float]:
-        with isolated(), importable(self.config):
-            torch.set_num_threads(self.folder.record["speed"]["threads"])  # the same threads give the same last digits
+        with isolated(), self.code.importable():
+            if chosen := self.folder.speed:
+                torch.set_num_threads(chosen["threads"])  # the same threads give the same last digits
             if source is not None:
                 return self.predictor.score(self._read(source, overrides, labelled=True).split(), "test")
             try:

@@ -12,6 +12,11 @@ from trainkit.errors import Mistake, listing
 from trainkit.files import shown, write
 from trainkit.runs.folder import RunFolder
 
+START_ANEW = (
+    "Put a good copy back; or start a new run from the best weights with init=RUN, "
+    "or from the beginning with `--config-dir RUN --config-name config`."
+)
+
 
 def save(path: Path, checkpoint: dict[str, Any]) -> None:
     buffer = io.BytesIO()  # torch.save reports a full disk as a bare RuntimeError
@@ -30,7 +35,7 @@ def load(path: Path) -> dict[str, Any]:
     except Exception as error:  # zipfile and the unpickler raise many kinds
         reason = "it holds more than tensors and plain values" if "Weights only" in str(error) else str(error)
         remedy = {
-            "last.ckpt": "Delete it to train the run again from its start, or start from its best weights with init=.",
+            "last.ckpt": START_ANEW,
             "best.ckpt": "`trainkit resume` on the run writes it again from last.ckpt.",
         }.get(path.name, "")
         raise Mistake(f"the checkpoint {shown(path)} is damaged: {reason.splitlines()[0]}. {remedy}") from None

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -18,6 +19,10 @@ from trainkit.files import naming, read_json, shown, write, write_json
 
 FORMAT = 1
 OUTPUTS = Path("outputs")
+RECORDED = {"cwd": str, "choices": dict, "resumes": list, "batch_size": int, "data_fingerprint": str, "plan": dict}
+DESCRIBED: dict[str, type] = {"kind": str, "raw_dtype": str, "pad": int, "reading": dict}
+DESCRIBED |= dict.fromkeys(["raw_shape", "classes", "targets", "target_shape", "center", "scale", "columns"], list)
+DESCRIBED |= dict.fromkeys(["target_center", "target_scale", "gaps", "quantiles", "levels"], list)
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,7 @@ class Folder:
 
     path: Path
     RECORD: ClassVar[str]
+    FILES: ClassVar[tuple[str, ...]]  # patterns for all that trainkit keeps in it
 
     @classmethod
     def at(cls, path: Path | str) -> bool:
@@ -81,7 +87,20 @@ class Folder:
 
     @property
     def record(self) -> dict[str, Any]:
-        return read_json(self.path / self.RECORD)
+        """Any key may be missing. One that holds the wrong kind of thing is left out too."""
+        record = read_json(self.path / self.RECORD)
+        return {key: value for key, value in record.items() if isinstance(value, RECORDED.get(key, object))}
+
+    def recorded(self, key: str) -> Any:
+        """A part of the record that nothing can stand in for."""
+        if key not in (record := self.record):
+            raise Mistake(f"{shown(self.path / self.RECORD)} is damaged: it has no '{key}'.")
+        return record[key]
+
+    def owns(self, path: Path) -> bool:
+        """Whether this place in the folder is trainkit's, taken yet or not."""
+        name = path.relative_to(self.path).parts[0].lower()
+        return any(fnmatch(name, pattern) for pattern in (self.RECORD, "code", ".*lock", *self.FILES))
 
     def write_record(self, record: dict[str, Any]) -> None:
         write_json(self.path / self.RECORD, {"format": FORMAT} | record)
@@ -117,6 +136,22 @@ class Folder:
 
 class RunFolder(Folder):
     RECORD = "run.json"
+    FILES = (
+        "config.yaml",
+        "data.json",
+        "metrics.json",
+        "checkpoints",
+        "train.log",
+        "curves.png",
+        "fit.png",
+        "events.out.*",
+    )
+
+    @property
+    def speed(self) -> dict[str, Any] | None:
+        """The speed-ups that were chosen, if the record still has them."""
+        speed = self.record.get("speed")
+        return speed if isinstance(speed, dict) and isinstance(speed.get("threads"), int) else None
 
     @property
     def last(self) -> Path:
@@ -125,6 +160,11 @@ class RunFolder(Folder):
     @property
     def best(self) -> Path:
         return self.path / "checkpoints" / "best.ckpt"
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether it has been tested and has its pictures, as no trial but a winner has."""
+        return (self.path / "curves.png").exists()
 
     @property
     def config(self) -> dict[str, Any]:
@@ -144,21 +184,48 @@ class RunFolder(Folder):
     @property
     def metrics(self) -> dict[str, Any]:
         """metrics.json, with a run whose process is gone shown as interrupted."""
-        metrics = read_json(self.path / "metrics.json")
-        if metrics.get("status") == "running" and not self.busy:
-            metrics = read_json(self.path / "metrics.json")  # it may have finished just now
-            if metrics.get("status") == "running":
+        metrics = self._read_metrics()
+        if metrics["status"] == "running" and not self.busy:
+            metrics = self._read_metrics()  # it may have finished just now
+            if metrics["status"] == "running":
                 metrics["status"] = "interrupted"
         return metrics
+
+    @property
+    def sound_metrics(self) -> dict[str, Any]:
+        """Empty if the file is damaged. The checkpoint holds all that is needed to write it again."""
+        try:
+            return self._read_metrics()
+        except Mistake:
+            return {}
+
+    def _read_metrics(self) -> dict[str, Any]:
+        with self._mended_by_resume():
+            return read_json(
+                self.path / "metrics.json", {"status": str, "epoch": int, "step": int, "best_epoch": object}
+            )
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """data.json. A missing key must not fall back to a default: with no scaling, predictions would be wrong."""
+        with self._mended_by_resume():
+            return read_json(self.path / "data.json", DESCRIBED)
+
+    @contextmanager
+    def _mended_by_resume(self) -> Iterator[None]:
+        try:
+            yield
+        except Mistake as mistake:
+            raise Mistake(f"{mistake} `trainkit resume` on the run writes it again.") from None
 
     def write_metrics(self, status: str, metrics: dict[str, Any]) -> None:
         write_json(self.path / "metrics.json", {"status": status} | metrics)
 
     def mark(self, status: str, error: str | None = None) -> None:
         """Changes the status alone."""
-        metrics = read_json(self.path / "metrics.json")
-        kept = {key: value for key, value in metrics.items() if key not in ("status", "error")}
-        self.write_metrics(status, kept | ({"error": error} if error else {}))
+        kept = {key: value for key, value in self.sound_metrics.items() if key not in ("status", "error")}
+        # `checkpointed` lets a resume tell a run that failed before its first save from one whose save has been lost.
+        self.write_metrics(status, kept | ({"error": error, "checkpointed": self.last.exists()} if error else {}))
 
     def sweep_up(self) -> None:
         """Removes what a kill in the middle of a write left behind."""
@@ -169,6 +236,7 @@ class RunFolder(Folder):
 
 class SweepFolder(Folder):
     RECORD = "sweep.json"
+    FILES = ("journal.log", "leaderboard.csv", "best.yaml", "sweep.png", "errors.log", ".submitit")
 
     def trial(self, number: int) -> RunFolder:
         return RunFolder(self.path / f"trial_{number:03d}")
@@ -184,6 +252,22 @@ class SweepFolder(Folder):
 def open_run(path: Path | str) -> RunFolder:
     """A run, or the winner of a sweep."""
     return SweepFolder.open(path).winner if SweepFolder.at(path) else RunFolder.open(path)
+
+
+def holder_of(path: Path) -> Folder | None:
+    """The nearest run or sweep that an absolute path lies in. Another tool's run.json does not make one."""
+    for place in path.parents:
+        for folder in (RunFolder(place), SweepFolder(place)):
+            if os.path.isfile(place / folder.RECORD) and _is_ours(folder):
+                return folder
+    return None
+
+
+def _is_ours(folder: Folder) -> bool:
+    with suppress(Mistake):
+        if isinstance(folder.record.get("format"), int):
+            return True
+    return sum(os.path.exists(folder.path / name) for name in folder.FILES) >= 3  # its record is damaged
 
 
 def find_runs(root: Path) -> Iterator[RunFolder]:

@@ -28,6 +28,8 @@ COMMON = (
     "name",
     "stderr_to_stdout",
 )
+PLUGIN = "hydra_plugins.hydra_submitit_launcher.submitit_launcher"
+KINDS = {f"{PLUGIN}.SlurmLauncher": "slurm", f"{PLUGIN}.LocalLauncher": "local"}
 TPE_JOBS = 4  # by default. With every trial started at once, a search would have nothing to learn from.
 
 
@@ -37,7 +39,7 @@ class Job:
 
     sweep: str
     launch: str
-    trusted: bool
+    own: bool
 
     def __call__(self) -> None:
         from trainkit.sweeps.journal import Journal
@@ -47,7 +49,7 @@ class Job:
         # SLURM pre-empts by signalling every process. submitit then requeues the job, so this one must not end first.
         with Crew(1, 1, "cpu", Stop()) as self.crew:
             try:
-                self.crew.work(folder, self.launch, self.trusted, Journal(folder, plan).fail_seat)
+                self.crew.work(folder, self.launch, self.own, Journal(folder, plan).fail_seat)
             except Interrupted:
                 time.sleep(600)
 
@@ -55,21 +57,21 @@ class Job:
         """submitit calls this on a pre-emption or a time-out."""
         if hasattr(self, "crew"):
             self.crew.halt(signal.SIGTERM)
-        return import_extra("submitit", "slurm").helpers.DelayedSubmission(Job(self.sweep, self.launch, self.trusted))
+        return import_extra("submitit", "slurm").helpers.DelayedSubmission(Job(self.sweep, self.launch, self.own))
 
 
 def kind_of(plan: Plan) -> str:
     target = (plan.launcher or {}).get("_target_", "")
-    if "submitit" not in target:
+    if target not in KINDS:
         raise Mistake(
             f"{target} is not needed: a sweep runs in parallel by itself. Use sweep.workers, or a submitit launcher."
         )
     import_extra("submitit", "slurm")
-    return "slurm" if "Slurm" in target else "local"
+    return KINDS[target]
 
 
 def run_on_cluster(
-    folder: SweepFolder, plan: Plan, launch: str, left: int, stop: Stop, hear: Callable[[Message], None]
+    folder: SweepFolder, plan: Plan, launch: str, own: bool, left: int, stop: Stop, hear: Callable[[Message], None]
 ) -> None:
     submitit, kind = import_extra("submitit", "slurm"), kind_of(plan)
     options = {key: value for key, value in (plan.launcher or {}).items() if key not in ("_target_", "submitit_folder")}
@@ -81,13 +83,13 @@ def run_on_cluster(
     timeouts = {f"{kind}_max_num_timeout": options.pop("max_num_timeout")} if "max_num_timeout" in options else {}
     default = TPE_JOBS if plan.method == "tpe" or kind == "local" else options.get("array_parallelism", math.inf)
     try:
-        executor = submitit.AutoExecutor(folder.path / ".submitit" / "%j", kind, **timeouts)
+        # Named for this launch, so that no job can unpickle a file that was there before.
+        executor = submitit.AutoExecutor(folder.path / ".submitit" / f"%j_{launch.rstrip('/')}", kind, **timeouts)
         executor.update_parameters(
             **{key if key in COMMON else f"{kind}_{key}": value for key, value in options.items()}
         )
-        # A sweep that names a launcher is foreign code, so whoever got this far trusts it.
         jobs = executor.submit_array(
-            [Job(str(folder.path), f"{launch}{n}", True) for n in range(min(plan.workers or default, left))]
+            [Job(str(folder.path), f"{launch}{n}", own) for n in range(min(plan.workers or default, left))]
         )
     except (RuntimeError, OSError) as error:
         raise RunFailed(f"cannot submit to {kind}: {str(error).strip()}") from None

@@ -99,14 +99,14 @@ class Crew:
         self,
         folder: SweepFolder,
         launch: str,
-        trusted: bool,
+        own: bool,
         fail: Callable[[str, str], bool],
         hear: Callable[[Message], None] = lambda message: None,
     ) -> None:
         """Runs trials until there are no more. `fail(seat, reason)` ends a dead worker's trial, if it had one."""
 
         def begin(seat: int) -> None:
-            task = {"sweep": str(folder.path), "seat": f"{launch}-{seat}", "cores": self.cores_each, "trusted": trusted}
+            task = {"sweep": str(folder.path), "seat": f"{launch}-{seat}", "cores": self.cores_each, "own": own}
             self.children[seat].send(do="work", **task)
 
         busy, idle_deaths = set(range(len(self.children))), 0

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from trainkit import console
 from trainkit.config import overrides
-from trainkit.config.compose import Composer, escaped, parse_all
+from trainkit.config.compose import Composer, parse_all
+from trainkit.config.interpolation import escaped
 from trainkit.config.rules import RULES
 from trainkit.config.space import Plan, plan_sweep
 from trainkit.config.tree import Config, Values
@@ -14,11 +15,12 @@ from trainkit.errors import Interrupted, Mistake, Problems, RunFailed, counted
 from trainkit.files import shown, write
 from trainkit.jobs.advice import next_steps
 from trainkit.jobs.options import Options
+from trainkit.runs import trust
 from trainkit.runs.folder import SweepFolder, refuse_occupied
 from trainkit.runs.provenance import now, provenance
 from trainkit.sweeps import cluster
 from trainkit.sweeps.crew import Crew
-from trainkit.sweeps.stored import is_own, read_plan, trial_config, write_plan
+from trainkit.sweeps.stored import read_plan, refuse_stray, refuse_untrusted, trial_config, write_plan
 
 RESUMABLE = ("sweep.trials", "sweep.workers", "hydra/launcher", "device", "data.path", "data.test_path")
 
@@ -31,12 +33,12 @@ def start_sweep(arguments: Sequence[str], composer: Composer, options: Options) 
         code = check(plan, config, crew, options)
 
         def fill(folder: SweepFolder) -> None:
-            for name in code if config.code else ():
-                write(folder.code / name, (Path(config.code or "") / name).read_bytes())
+            for name, origin in code.items():
+                write(folder.code / name, Path(origin).read_bytes())
             write_plan(folder, plan, provenance(config.arguments) | {"winner": None, "resumes": []}, vouch=True)
 
         with options.stop.on_signals(), SweepFolder.create(config["out"], "sweep", fill) as folder:
-            return folder, conduct(folder, plan, crew, options, trusted=True)
+            return folder, conduct(folder, plan, crew, options, own=True)
 
 
 def resume_sweep(folder: SweepFolder, arguments: Sequence[str], options: Options) -> list[Values]:
@@ -44,24 +46,29 @@ def resume_sweep(folder: SweepFolder, arguments: Sequence[str], options: Options
         from trainkit.sweeps.journal import Journal
 
         plan, record = read_plan(folder), folder.record
-        own = is_own(folder, plan)
-        trusted = own or options.trust
-        trials = Journal(folder, plan).trials()
+        own, journal = trust.is_own(folder), Journal(folder, plan)
+        trials = journal.trials()
         change(plan, arguments, begun=len(trials))
-        configs = [trial_config(folder, plan, settings, trusted) for settings in plan.to_check()]
-        left = plan.trials - sum(trial.status != "running" for trial in trials)
+        if not options.trust:
+            refuse_untrusted(folder, plan, own)
+        for trial in trials:
+            refuse_stray(folder, plan, trial.settings)
+        # The user's own sweep may predate the record of the environment, and then starts one.
+        configs = [trial_config(folder, plan, settings, live=own) for settings in plan.to_check()]
+        left = plan.trials - sum(trial.is_settled for trial in trials)
         with crew_for(plan, configs[0], left, options) as crew:
-            # Data that has gone or changed would fail every trial that is left, for good.
+            # Data that has gone or changed would fail every trial that is left.
             (checked,) = crew.each([check_task(plan, configs[0])])
             Problems(checked.get("mistake", [])).report()
             if plan.data_fingerprint and checked.get("fingerprint", plan.data_fingerprint) != plan.data_fingerprint:
                 raise Mistake(
                     f"the data has changed since {shown(folder.path)} was started. Give the original with data.path=."
                 )
-            record["resumes"].append({"at": now(), "changes": list(arguments)})
+            record.setdefault("resumes", []).append({"at": now(), "changes": list(arguments)})
             write_plan(folder, plan, record, vouch=own)
+            journal.reopen_failed()
             with options.stop.on_signals():
-                return conduct(folder, plan, crew, options, trusted)
+                return conduct(folder, plan, crew, options, own)
 
 
 def crew_for(plan: Plan, config: Config, left: int, options: Options) -> Crew:
@@ -76,14 +83,15 @@ def crew_for(plan: Plan, config: Config, left: int, options: Options) -> Crew:
 def check_task(plan: Plan, config: Config) -> Values:
     # A login node has no GPU, though the jobs will.
     values = config.values | ({"device": config["device"] | {"type": "cpu"}} if plan.launcher else {})
-    return {"do": "check", "values": values, "code": config.code and str(config.code)}
+    code = [place and str(place) for place in (config.code, config.stored_code)]
+    return {"do": "check", "values": values, "code": code}
 
 
-def check(plan: Plan, first: Config, crew: Crew, options: Options) -> set[str]:
+def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, str]:
     """The second stage of validation, for the whole plan. Settles the monitor, and returns the user's files."""
     configs = [plan.config(settings) for settings in plan.to_check()]
     for config in configs:
-        config.code = first.code
+        config.code, config.stored_code = first.code, first.stored_code
     results = crew.each([check_task(plan, config) for config in configs], meanwhile=_import_optuna)
     Problems(problem for result in results for problem in result.get("mistake", ())).report()
     passed = [result for result in results if "monitor" in result]
@@ -103,7 +111,7 @@ def check(plan: Plan, first: Config, crew: Crew, options: Options) -> set[str]:
         console.say(
             f"sweep   {plan.method}: {counted(plan.trials, 'trial')} on {workers}{pruning}; ranked by {plan.monitor}"
         )
-    return {name for result in passed for name in result["code"]}
+    return {name: origin for result in passed for name, origin in result["code"].items()}
 
 
 def _import_optuna() -> None:
@@ -134,7 +142,7 @@ def change(plan: Plan, arguments: Sequence[str], begun: int) -> None:
                 overrides.apply(base["values"], override)
 
 
-def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, trusted: bool) -> list[Values]:
+def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, own: bool) -> list[Values]:
     from trainkit.sweeps import display, standings
     from trainkit.sweeps.journal import Journal
 
@@ -143,14 +151,15 @@ def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, trust
         with display.Display(plan, journal, options.quiet) as shown_live:
             left = plan.trials - len(shown_live.told)
             if plan.launcher and left:
-                cluster.run_on_cluster(folder, plan, launch, left, options.stop, shown_live.hear)
+                cluster.run_on_cluster(folder, plan, launch, own, left, options.stop, shown_live.hear)
             else:
-                crew.work(folder, launch, trusted, journal.fail_seat, shown_live.hear)
+                crew.work(folder, launch, own, journal.fail_seat, shown_live.hear)
             shown_live.hear({"ended": None})
         rows = standings.leaderboard(plan, journal.trials())
         if rows and rows[0]["status"] == "finished":
-            crown(folder, plan, crew, rows, trusted)
+            crown(folder, plan, crew, rows, own)
             standings.write_best(folder, folder.winner)
+        journal.mend_metrics()  # after the crown, which gives a winner its test scores again too
     except (Interrupted, KeyboardInterrupt):
         if not options.quiet:
             console.say(f"stopped. Continue with:\n  {console.command('resume', folder.path)}")
@@ -179,6 +188,8 @@ def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, trust
         problems.append("no trial finished.")
     if problems:
         failure = RunFailed(*problems)
+        if any(not trial.is_settled and trial.error for trial in trials):
+            failure.add_note(f"To try the failed trials again: {console.command('resume', folder.path)}")
         failure.add_note(
             f"The sweep is in {shown(folder.path)}"
             + ", with tracebacks in errors.log" * (folder.path / "errors.log").exists()
@@ -187,14 +198,14 @@ def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, trust
     return rows
 
 
-def crown(folder: SweepFolder, plan: Plan, crew: Crew, rows: list[Values], trusted: bool) -> None:
+def crown(folder: SweepFolder, plan: Plan, crew: Crew, rows: list[Values], own: bool) -> None:
     def draw() -> None:
         from trainkit.sweeps import picture
 
         picture.draw(folder, plan, rows)
 
     number, settings = rows[0]["trial"], {key: rows[0][key] for key in plan.space}
-    task = {"do": "finish", "sweep": str(folder.path), "number": number, "settings": settings, "trusted": trusted}
+    task = {"do": "finish", "sweep": str(folder.path), "number": number, "settings": settings, "own": own}
     if reason := crew.each([task], meanwhile=draw)[0].get("crash"):
         raise RunFailed(f"the winner, trial {number}, could not be tested: {reason}.")
     folder.write_record(folder.record | {"winner": number})

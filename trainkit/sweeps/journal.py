@@ -2,6 +2,7 @@
 
 import math
 import random
+import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,7 +17,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from trainkit.config.space import Plan
 from trainkit.config.tree import Values
-from trainkit.files import naming
+from trainkit.errors import Mistake
+from trainkit.files import naming, shown, write
 from trainkit.runs.folder import RunFolder, SweepFolder
 from trainkit.training import ranking
 
@@ -36,6 +38,11 @@ class Trial:
     error: str = ""
     diverged: bool = False
 
+    @property
+    def is_settled(self) -> bool:
+        """Whether it has its result. Any failure but divergence may have had a cause that has passed."""
+        return self.status in ("finished", "pruned") or self.diverged
+
 
 @contextmanager
 def quietly() -> Iterator[None]:
@@ -54,6 +61,8 @@ class Journal:
         self.folder, self.plan, self.path = folder, plan, folder.path / "journal.log"
         # Optuna's own lock is a file that outlives a kill -9. This one is let go by the system.
         self.lock = filelock.FileLock(folder.path / ".journal.lock")
+        if self.path.is_symlink():  # in someone else's sweep, it could point at any of the user's files
+            raise Mistake(f"{shown(self.path)} is a link, which is not written through. Put the file in its place.")
         with self._writing():
             if self.path.exists() and not (content := self.path.read_bytes()).endswith(b"\n"):
                 with self.path.open("r+b") as file:  # a full disk has cut the last record short
@@ -150,6 +159,26 @@ class Journal:
                 self.study.tell(trial, metrics[self.plan.monitor or ""])
             else:  # TPE learns from a pruned trial and ignores a failed one, and divergence is worth learning from
                 self.study.tell(trial, state=TrialState.PRUNED if status == "pruned" or diverged else TrialState.FAIL)
+
+    def reopen_failed(self) -> None:
+        """Makes each failed trial an unfinished one again, for the Journals that are opened after this.
+
+        Optuna cannot do that, so its records are edited. Their length stays, as a cluster's jobs may still be reading.
+        """
+        failed = (
+            rb'(?m)^(\{"op_code": ?\d+, ?"worker_id": ?"[^"]*", ?"trial_id": ?\d+, ?"state": ?)%d' % TrialState.FAIL
+        )
+        with self._writing():
+            content, count = re.subn(failed, rb"\g<1>%d" % TrialState.RUNNING, self.path.read_bytes())
+            if count:
+                write(self.path, content)
+
+    def mend_metrics(self) -> None:
+        """Writes each trial's metrics.json again, if it is damaged."""
+        for trial in self.trials():
+            run = self.folder.trial(trial.number)
+            if trial.metrics and RunFolder.at(run.path) and not run.sound_metrics:
+                run.write_metrics(trial.status, trial.metrics)
 
     def fail_seat(self, seat: str, reason: str) -> bool:
         """Ends the trial of a worker that has died. False if it had none."""

@@ -6,7 +6,7 @@ import json
 import statistics
 from typing import Any
 
-from trainkit.config.compose import escaped
+from trainkit.config.interpolation import escaped
 from trainkit.config.sources import option_of
 from trainkit.config.space import Plan
 from trainkit.config.tree import COMPONENTS

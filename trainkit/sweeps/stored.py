@@ -1,42 +1,82 @@
 """A sweep's plan in its folder."""
 
+from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
+from typing import Any
 
-from trainkit.config import stored
+from trainkit.config import gate, stored
+from trainkit.config.interpolation import calls
 from trainkit.config.space import Plan
 from trainkit.config.tree import Config, Values
-from trainkit.errors import Mistake
-from trainkit.files import shown
+from trainkit.errors import Mistake, listing
+from trainkit.files import lacking, shown
 from trainkit.runs import trust
-from trainkit.runs.folder import SweepFolder
+from trainkit.runs.folder import RunFolder, SweepFolder
+
+PLAN = {
+    "space": dict,
+    "bases": list,
+    "method": str,
+    "trials": int,
+    "seed": int,
+    "monitor": str,
+    "launcher": dict | None,
+}
+BASE = {"groups": dict, "choices": dict, "values": dict, "plainly_set": list}
+INTERVAL = {"low": int | float, "high": int | float, "log": bool}
+# A stored oc.env reads the plan's own record. Other resolvers, such as oc.create, can make up a target.
+HARMLESS_CALLS = ("oc.env", "now")
 
 
 def read_plan(folder: SweepFolder) -> Plan:
+    found = folder.recorded("plan")
     try:
-        return Plan(**folder.record["plan"])
-    except (KeyError, TypeError) as error:
+        if missing := lacking(found, PLAN) or _missing_inside(found):
+            raise TypeError(f"its plan has no {listing(map(repr, dict.fromkeys(missing)))}")
+        return Plan(**found)
+    except TypeError as error:
         raise Mistake(f"{shown(folder.path / folder.RECORD)} is damaged: {error}.") from None
+
+
+def _missing_inside(plan: Values) -> list[str]:
+    missing = [key for base in plan["bases"] or [{}] for key in lacking(base, BASE)]
+    for values in plan["space"].values() or [{}]:
+        missing += lacking(values, {"group": bool} | (INTERVAL if "low" in values else {"choices": list}))
+    return missing
 
 
 def write_plan(folder: SweepFolder, plan: Plan, record: Values, vouch: bool) -> None:
     if vouch:
-        trust.remember(_what_runs(plan), folder.code, record.get("cwd"))
+        trust.remember(trust.of_plan(asdict(plan)), folder.code, record.get("cwd"))
     folder.write_record(record | {"plan": asdict(plan)})
 
 
-def is_own(folder: SweepFolder, plan: Plan) -> bool:
-    return trust.is_known(_what_runs(plan), folder.code, folder.record.get("cwd"))
+def refuse_untrusted(folder: SweepFolder, plan: Plan, own: bool) -> None:
+    """Judges all that any trial could run, so that the workers need not. The plan's mark does not cover its trials."""
+    if not own:
+        parts = {"space": plan.space, "bases": plan.bases}
+        foreign = gate.foreign_targets(parts) + [f"${{{name}}}" for name in calls(parts) if name not in HARMLESS_CALLS]
+        if plan.launcher:  # whatever its target: its options are lines of a shell script
+            foreign.append(f"the launcher {plan.launcher.get('_target_')}")
+        if foreign:
+            raise gate.Untrusted(folder, foreign)
+    for run in map(RunFolder, sorted(folder.path.glob("trial_*"))):
+        values: Values = {}
+        with suppress(Mistake):  # a trial that cannot be read runs nothing, and fails alone
+            values, _ = run.config, run.record
+        gate.admit(values, run, trusted=False)
 
 
-def _what_runs(plan: Plan) -> Values:
-    return {"space": plan.space, "bases": plan.bases, "launcher": plan.launcher}
+def refuse_stray(folder: SweepFolder, plan: Plan, settings: Any) -> None:
+    """No mark covers the journal, so it may only choose among what the plan offers."""
+    if not plan.holds(settings):
+        raise Mistake(
+            f"{shown(folder.path / 'journal.log')} is damaged: a trial's settings are not in the sweep's plan."
+        )
 
 
-def trial_config(folder: SweepFolder, plan: Plan, settings: Values, trusted: bool) -> Config:
-    """Trust is judged on the resolved config, since an interpolation can make up a target."""
-    config = plan.config(settings)
-    if not trusted and (foreign := stored.foreign_targets([config.values, plan.launcher])):
-        raise stored.untrusted(folder, foreign)
-    config.code = stored.code_root(folder, Path(folder.record.get("cwd", "/")))
-    return config
+def trial_config(folder: SweepFolder, plan: Plan, settings: Values, live: bool = False) -> Config:
+    """For a plan that the user has just made or trusts, or that has passed `refuse_untrusted`."""
+    refuse_stray(folder, plan, settings)
+    config = plan.config(settings, admit=lambda values: gate.admit(values, folder, trusted=True), live=live)
+    return stored.with_code_of(folder, config)

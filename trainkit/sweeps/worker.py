@@ -7,6 +7,7 @@ import traceback
 from dataclasses import replace
 from pathlib import Path
 
+from trainkit import streams
 from trainkit.config import stored
 from trainkit.config.tree import Config, Values, flatten
 from trainkit.errors import Diverged, Interrupted, Mistake, RunFailed
@@ -33,7 +34,7 @@ class Worker:
                 self.tasks.put(message)
 
         threading.Thread(target=listen, daemon=True).start()
-        with self.options.stop.on_signals():
+        with streams.tolerant(), self.options.stop.on_signals():
             own_the_process()
             with slow_imports():  # while the first task is on its way
                 import trainkit.jobs.resume  # noqa: F401
@@ -47,19 +48,18 @@ class Worker:
                 return
         self.parent.send(stopped=self.options.stop.signal)
 
-    def check(self, values: Values, code: str | None) -> Message:
+    def check(self, values: Values, code: list[str | None]) -> Message:
         from trainkit.jobs.check import check
 
+        root, copy = (Path(place) if place else None for place in code)
         try:
-            return vars(
-                check(Config(values, code=Path(code) if code else None, origin=lambda key: "sweep"), self.options)
-            )
+            return vars(check(Config(values, code=root, stored_code=copy, origin=lambda key: "sweep"), self.options))
         except Mistake as mistake:
             return {"mistake": list(mistake.args)}
         except Exception:  # the trial will meet it again, and fail alone
             return {"crash": traceback.format_exc()}
 
-    def work(self, sweep: str, seat: str, cores: int, trusted: bool) -> None:
+    def work(self, sweep: str, seat: str, cores: int, own: bool) -> None:
         from trainkit.sweeps.journal import Journal
 
         folder = SweepFolder.open(sweep)
@@ -69,14 +69,15 @@ class Worker:
             self.parent.send(claimed=trial.number)
             run = folder.trial(trial.number)
             try:
-                config = trial_config(folder, plan, trial.settings, trusted)
+                config = trial_config(folder, plan, trial.settings)
+                config.vouched = own  # --trust holds for one command
 
                 def prune(epoch: int, score: float, number: int = trial.number, epochs: int = config["epochs"]) -> bool:
                     if epoch % (epochs // 100 + 1) == 0:
                         self.parent.send(trial=number, epoch=epoch, score=score)
                     return journal.should_prune(number, epoch, epochs, score)
 
-                self._run(run, config, replace(self.options, cores=cores, prune=prune, trust=trusted))
+                self._run(run, config, replace(self.options, cores=cores, prune=prune))
                 journal.end(trial.number, run.metrics["status"], run.metrics)
             except Exception as error:
                 known = isinstance(error, Mistake | RunFailed)
@@ -89,12 +90,15 @@ class Worker:
         if self.options.stop.signal:
             raise Interrupted(self.options.stop.signal)
 
-    def finish(self, sweep: str, number: int, settings: Values, trusted: bool) -> None:
+    def finish(self, sweep: str, number: int, settings: Values, own: bool) -> None:
         """Gives the winner what the other trials never get: its test scores and its pictures."""
         folder = SweepFolder.open(sweep)
         plan = read_plan(folder)
-        config = trial_config(folder, plan, settings, trusted)
-        self._run(folder.trial(number), config, replace(self.options, final=True, trust=trusted))
+        run = folder.trial(number)
+        # A winner that has both needs no last.ckpt, which may have been deleted to save space.
+        if run.last.exists() or not run.is_drawn:
+            config = replace(trial_config(folder, plan, settings), vouched=own)
+            self._run(run, config, replace(self.options, final=True))
 
     def _run(self, run: RunFolder, config: Config, options: Options) -> None:
         from trainkit.config.overrides import Override
@@ -106,7 +110,8 @@ class Worker:
             train(config, options)
             return
         moved = [Override(key, value) for key, value in flatten(config.values).items() if key in MOVABLE]
-        own, changes = stored.changed(stored.open_config(RunFolder.open(run.path), options.trust), moved)
+        # The parent has judged every trial's folder.
+        own, changes = stored.changed(stored.open_config(RunFolder.open(run.path), trusted=True), moved)
         own.hparams = config.hparams
         resume(run, own, changes, options)
 
