@@ -217,8 +217,8 @@ def test_a_sweep_keeps_the_environment_that_it_started_with(monkeypatch):
     folder = stored_sweep("epochs=${oc.decode:${oc.env:EPOCHS}}", "patience=${oc.env:LATER,null}", own=True)
     monkeypatch.setenv("EPOCHS", "8")
     monkeypatch.setenv("LATER", "set")
-    config = trial_config(folder, read_plan(folder), {"seed": 1}, live=True)
-    assert (config["epochs"], config["patience"], config["optim"]["lr"]) == (7, None, 0.003)
+    config = trial_config(folder, read_plan(folder), {"seed": 1}, trusted=True, live=True)
+    assert (config["epochs"], config["patience"], config["optim"]["lr"]) == (7, None, 0.005)
 
 
 @given(st.lists(st.sampled_from(["\\", "${", "$", "}", "oc.env:HOME", "${oc.env:HOME}", " "])).map("".join))

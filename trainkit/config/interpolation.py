@@ -53,7 +53,7 @@ def environment(recorded: dict[str, str | None], live: bool) -> Iterator[None]:
         if live:
             recorded.setdefault(name, os.environ.get(name))
         if recorded.get(name) is not None:
-            return recorded[name]
+            return str(recorded[name])
         if not default:
             where = "is not set" if live else "is not stored in the sweep, which may not read yours"
             raise LookupError(f"the environment variable {name} {where}")

@@ -10,7 +10,7 @@ from typing import Any
 
 from trainkit.config import overrides
 from trainkit.config.compose import Composer, parse_all, resolve
-from trainkit.config.interpolation import environment
+from trainkit.config.interpolation import environment, escaped
 from trainkit.config.overrides import Override
 from trainkit.config.tree import Config, Values
 from trainkit.config.validate import validate
@@ -84,7 +84,7 @@ class Plan:
         ]
         for override in given:
             overrides.apply(values, override)
-        values["monitor"] = self.monitor or values.get("monitor")
+        values["monitor"] = escaped(self.monitor) or values.get("monitor")
         arguments = [
             f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
         ]

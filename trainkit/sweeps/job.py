@@ -54,7 +54,7 @@ def resume_sweep(folder: SweepFolder, arguments: Sequence[str], options: Options
         for trial in trials:
             refuse_stray(folder, plan, trial.settings)
         # The user's own sweep may predate the record of the environment, and then starts one.
-        configs = [trial_config(folder, plan, settings, live=own) for settings in plan.to_check()]
+        configs = [trial_config(folder, plan, settings, own or options.trust, live=own) for settings in plan.to_check()]
         left = plan.trials - sum(trial.is_settled for trial in trials)
         with crew_for(plan, configs[0], left, options) as crew:
             # Data that has gone or changed would fail every trial that is left.

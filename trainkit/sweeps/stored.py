@@ -75,8 +75,7 @@ def refuse_stray(folder: SweepFolder, plan: Plan, settings: Any) -> None:
         )
 
 
-def trial_config(folder: SweepFolder, plan: Plan, settings: Values, live: bool = False) -> Config:
-    """For a plan that the user has just made or trusts, or that has passed `refuse_untrusted`."""
+def trial_config(folder: SweepFolder, plan: Plan, settings: Values, trusted: bool, live: bool = False) -> Config:
     refuse_stray(folder, plan, settings)
-    config = plan.config(settings, admit=lambda values: gate.admit(values, folder, trusted=True), live=live)
+    config = plan.config(settings, admit=lambda values: gate.admit(values, folder, trusted), live=live)
     return stored.with_code_of(folder, config)

@@ -1,4 +1,7 @@
-"""A long-lived process that imports and loads the data once, and then checks configs and runs trials."""
+"""A long-lived process that imports and loads the data once, and then checks configs and runs trials.
+
+It trusts what it reads: the command that started it has judged the plan and every trial's folder.
+"""
 
 import gc
 import queue
@@ -69,7 +72,7 @@ class Worker:
             self.parent.send(claimed=trial.number)
             run = folder.trial(trial.number)
             try:
-                config = trial_config(folder, plan, trial.settings)
+                config = trial_config(folder, plan, trial.settings, trusted=True)
                 config.vouched = own  # --trust holds for one command
 
                 def prune(epoch: int, score: float, number: int = trial.number, epochs: int = config["epochs"]) -> bool:
@@ -97,7 +100,7 @@ class Worker:
         run = folder.trial(number)
         # A winner that has both needs no last.ckpt, which may have been deleted to save space.
         if run.last.exists() or not run.is_drawn:
-            config = replace(trial_config(folder, plan, settings), vouched=own)
+            config = replace(trial_config(folder, plan, settings, trusted=True), vouched=own)
             self._run(run, config, replace(self.options, final=True))
 
     def _run(self, run: RunFolder, config: Config, options: Options) -> None:
@@ -110,7 +113,6 @@ class Worker:
             train(config, options)
             return
         moved = [Override(key, value) for key, value in flatten(config.values).items() if key in MOVABLE]
-        # The parent has judged every trial's folder.
         own, changes = stored.changed(stored.open_config(RunFolder.open(run.path), trusted=True), moved)
         own.hparams = config.hparams
         resume(run, own, changes, options)
