@@ -37,9 +37,8 @@ class UserCode:
         if not self.needed or self._is_active():
             yield self
             return
-        # The copy is on the path for loader processes that start afresh, and so have no hook.
-        before, last = list(sys.path), [str(self.copy)] if self.copy else []
-        sys.path[:] = dict.fromkeys([*self._added, *before, *last])
+        before = list(sys.path)
+        sys.path[:] = dict.fromkeys([*self._added, *before])
         importlib.invalidate_caches()
         self._tops |= {file.stem for file in self.copy.glob("*")} if self.copy else set()
         self._tops |= {name for name, module in list(sys.modules.items()) if self._is_reloadable(name, module)}
@@ -52,9 +51,7 @@ class UserCode:
             sys.meta_path.remove(self)
             self._modules = self._take_modules()
             sys.modules.update(hidden)
-            self._added = [
-                entry for entry in dict.fromkeys(sys.path) if entry not in before + last or entry in self._added
-            ]
+            self._added = [entry for entry in dict.fromkeys(sys.path) if entry not in before or entry in self._added]
             sys.path[:] = before
 
     def read(self) -> dict[str, bytes]:
@@ -73,13 +70,15 @@ class UserCode:
         top = name.partition(".")[0]
         if not self._is_active() or (top in sys.modules and top not in self._tops):
             return None
-        spec, copy = _original(name, path), self._copied(name)
+        spec, copy = _original(name, path, self.copy), self._copied(name)
         if not copy and name == top and not modules.is_own(spec):
             return None
         if copy and (not spec or _source(spec) != _source(copy)):
             if spec and spec.submodule_search_locations and copy.submodule_search_locations:
                 copy.submodule_search_locations += spec.submodule_search_locations  # for what is not Python source
             spec = copy
+            if str(self.copy) not in sys.path:
+                sys.path.insert(0, str(self.copy))  # for loader processes that start afresh, and so have no hook
         if not spec:
             return None
         self._tops.add(top)
@@ -134,8 +133,8 @@ class _Loader(SourceFileLoader):
         super().exec_module(module)
 
 
-def _original(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
-    """What Python would find with no hook."""
+def _original(name: str, path: Sequence[str] | None, copy: Path | None = None) -> ModuleSpec | None:
+    """What Python would find with no hook, and no `copy` on the path."""
     for finder in sys.meta_path:
         if isinstance(finder, UserCode) or not hasattr(finder, "find_spec"):
             continue
@@ -144,7 +143,8 @@ def _original(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
             found = PathFinder.find_spec(name.rpartition(".")[2], path)
             if found and not found.has_location:
                 return _namespace(name, [str(place) for part in path if (place := Path(part, found.name)).is_dir()])
-        if spec := finder.find_spec(name, path):
+        top = finder is PathFinder and path is None
+        if spec := finder.find_spec(name, [entry for entry in sys.path if entry != str(copy)] if top else path):
             return spec
     return None
 
