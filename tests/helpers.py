@@ -1,5 +1,6 @@
 """Small data, small nets and real processes for the tests."""
 
+import dataclasses
 import gzip
 import json
 import struct
@@ -17,7 +18,8 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainkit
-from trainkit.data.splits import Splitter
+from trainkit.data.description import Description
+from trainkit.data.splits import Kept, Splitter
 from trainkit.data.tables import table
 from trainkit.errors import Interrupted
 from trainkit.training.learner import Learner
@@ -40,7 +42,12 @@ def train(*overrides, **options):
 
 
 def load_table(path="t.csv", target="churn", **options):
-    return table(Splitter(), str(path), target, **options)
+    """Also checks that a stored run would find the very same data in the file."""
+    data = table(Splitter(), str(path), target, **options)
+    stored = Description(**json.loads(json.dumps(dataclasses.asdict(data.description))))
+    kept = Kept(stored, {name: split.rows.numpy() for name, split in data.splits.items()}, data.fingerprint, "")
+    assert table(Splitter(kept=kept), str(path), target, **options).fingerprint == data.fingerprint
+    return data
 
 
 def refused(*overrides):

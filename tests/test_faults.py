@@ -130,8 +130,8 @@ def test_saving_is_paced_by_time(monkeypatch):
 def test_a_newer_format_is_refused(cli):
     run = train(*TINY)
     record = json.loads((run.path / "run.json").read_text())
-    assert record["format"] == 1 and record["versions"]["torch"] == torch.__version__
-    (run.path / "run.json").write_text(json.dumps(record | {"format": 2}))
+    assert record["format"] == 2 and record["versions"]["torch"] == torch.__version__
+    (run.path / "run.json").write_text(json.dumps(record | {"format": 3}))
     for command in (["resume", run.path], ["evaluate", run.path], ["runs"], [f"init={run.path}"]):
         assert "Upgrade trainkit" in cli(*command)[2]
 

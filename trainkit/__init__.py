@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from trainkit.api import Mistake, Run, RunFailed, Sweep, check, load, resume, sweep, train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "load", "resume", "sweep", "train"]
 
 

@@ -15,7 +15,7 @@ from trainkit.config.tree import Config
 from trainkit.errors import Mistake, RunFailed
 from trainkit.files import house_matplotlib, shown
 from trainkit.jobs.options import Options
-from trainkit.runs import outputs
+from trainkit.runs import migration, outputs
 from trainkit.runs.folder import RunFolder, SweepFolder, open_run, refuse_occupied
 from trainkit.startup import slow_imports
 
@@ -44,7 +44,7 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        return self._folder.config
+        return migration.config(self._folder.config, self._folder)
 
     @cached_property
     def _trained(self) -> "Trained":

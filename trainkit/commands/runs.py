@@ -7,6 +7,7 @@ from trainkit.commands import Parser
 from trainkit.config.tree import COMPONENTS, flatten
 from trainkit.errors import Mistake
 from trainkit.files import shown
+from trainkit.runs import migration
 from trainkit.runs.folder import OUTPUTS, RunFolder, find_runs
 
 MOST_SETTINGS = 8
@@ -52,7 +53,7 @@ def main(arguments: list[str]) -> None:
 def settings(run: RunFolder) -> dict[str, Any]:
     choices = run.record.get("choices", {})
     values = {group: choices.get(group) for group in COMPONENTS}
-    for key, value in flatten(run.config).items():
+    for key, value in flatten(migration.config(run.config, run)).items():
         if key.endswith("path") and isinstance(value, str):
             value = shown(value)
         if not key.endswith("._target_"):

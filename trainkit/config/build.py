@@ -6,9 +6,9 @@ import pytorch_lightning as pl
 from torch import nn
 
 from trainkit.config import targets
+from trainkit.config.gate import foreign_targets
 from trainkit.config.parts import build_predictor, data_node, label, load_data, without
 from trainkit.config.sources import shipped
-from trainkit.config.stored import foreign_targets
 from trainkit.config.targets import factory, instantiate, refusals
 from trainkit.config.tree import Config
 from trainkit.config.validate import AUTO, validate

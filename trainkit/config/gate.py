@@ -11,7 +11,7 @@ from trainkit.config.sources import option_of
 from trainkit.config.tree import COMPONENTS, Values, targets
 from trainkit.errors import Mistake, listing
 from trainkit.files import shown
-from trainkit.runs import trust
+from trainkit.runs import migration, trust
 from trainkit.runs.folder import Folder
 
 TORCH_MODULES = ("torch.nn", "torch.optim", "torch.optim.lr_scheduler")
@@ -34,7 +34,7 @@ def admit(values: Values, folder: Folder, trusted: bool) -> Values:
             foreign = [target for target in foreign if target not in named and not _defines(folder.code, target)]
         if foreign:
             raise Untrusted(folder, foreign)
-    return values
+    return migration.config(values, folder)
 
 
 def named_in(stored: Values) -> list[object]:

@@ -1,18 +1,21 @@
 """The data and the model, built from a config. Using a stored run needs these alone, and so imports no Lightning."""
 
-import json
+from dataclasses import replace
 
 import torch
 from torch import nn
 
 from trainkit.config.sources import option_of, shipped
 from trainkit.config.targets import instantiate, refusals
-from trainkit.config.tree import Config, Values
+from trainkit.config.tree import Config, Values, data_key
 from trainkit.data.dataset import Data
 from trainkit.data.description import Description
 from trainkit.data.seeds import derive, seed_globals
-from trainkit.data.splits import Splitter
+from trainkit.data.splits import Kept, Splitter
 from trainkit.errors import Mistake, Problems
+from trainkit.files import shown
+from trainkit.runs import kept, migration
+from trainkit.runs.folder import RunFolder
 from trainkit.training import devices
 from trainkit.training.objective import Objective
 from trainkit.training.predictor import Predictor
@@ -31,20 +34,53 @@ def data_node(config: Config) -> Values:
 
 
 def load_data(config: Config, loaded: dict[str, Data] | None = None) -> Data:
-    loaded = {} if loaded is None else loaded
-    key = json.dumps(without(config["data"], "augment"), sort_keys=True)
+    loaded, folder = {} if loaded is None else loaded, config.data_of and RunFolder(config.data_of)
+    fresh, key = data_key(config), f"{data_key(config)}{config.data_of or ''}"
+    if folder and fresh in loaded and loaded[fresh].fingerprint == folder.recorded("data_fingerprint"):
+        return loaded[fresh]
     if key not in loaded:
         loaded.clear()  # one data set at a time keeps a worker's memory flat
         splitter = Splitter(*(config["data"][name] for name in SPLIT_KEYS))
-        seed_globals(derive(splitter.split_seed))  # a Dataset that makes its own rows gets the same ones each time
-        found = instantiate(data_node(config), {"splitter": splitter})
-        if not isinstance(found, Data):
-            from trainkit.data.custom import from_dataset
-
-            options = {name: config["data"].get(name, shipped("data")["custom"][name]) for name in DATASET_KEYS}
-            found = from_dataset(config["data"]["_target_"], found, splitter, **options)
-        loaded[key] = found
+        loaded[key] = _read_as_stored(config, splitter, folder) if folder else _read(config, splitter)
     return loaded[key]
+
+
+def _read(config: Config, splitter: Splitter) -> Data:
+    seed_globals(derive(splitter.split_seed))  # a Dataset that makes its own rows gets the same ones each time
+    found = instantiate(data_node(config), {"splitter": splitter})
+    if isinstance(found, Data):
+        return found
+    from trainkit.data.custom import from_dataset
+
+    options = {name: config["data"].get(name, shipped("data")["custom"][name]) for name in DATASET_KEYS}
+    return from_dataset(config["data"]["_target_"], found, splitter, **options)
+
+
+def _read_as_stored(config: Config, splitter: Splitter, folder: RunFolder) -> Data:
+    old, fingerprint = migration.is_old(folder), folder.recorded("data_fingerprint")
+    refusal = (
+        f"the data has changed since {shown(folder.path)} was started{migration.MISREAD * old}. "
+        "Give the original with data.path=, or start a new run from this one's weights with init=."
+    )
+    if not kept.is_whole(folder):  # reading afresh may give just what was lost
+        if (data := _read(config, splitter)).fingerprint != fingerprint:
+            raise Mistake(
+                f"{shown(folder.path)} has a damaged data.json or splits.npz, and its data does not give them again. "
+                "Give the original with data.path=, or start a new run from this one's weights with init=."
+            )
+        return data
+
+    def read(stored: Kept) -> Data:
+        return _read(config, replace(splitter, kept=stored))
+
+    stored = Kept(kept.description(folder), None if old else kept.rows(folder), fingerprint, refusal)
+    if old:
+        from trainkit.runs.old_splits import with_rows
+
+        stored = with_rows(stored, splitter, config["data"], read)
+    if (data := read(stored)).fingerprint != stored.fingerprint:
+        raise Mistake(refusal)
+    return data
 
 
 def label(config: Config, group: str) -> str:

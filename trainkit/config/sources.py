@@ -26,7 +26,7 @@ SUFFIXES = (".yaml", ".yml", ".YAML", ".YML")
 MAX_YAML_BYTES = 1 << 20
 MAX_YAML_NODES = 100_000  # after aliases are expanded
 # Names of files, columns and classes: `no` and `010` mean themselves.
-TEXT_KEYS = {"path", "test_path", "target", "ignore", "missing", "split_by", "sheet", "out", "init"}
+TEXT_KEYS = {"path", "test_path", "target", "ignore", "missing", "not_missing", "split_by", "sheet", "out", "init"}
 _TAG = "tag:yaml.org,2002:"
 
 

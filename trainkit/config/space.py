@@ -34,7 +34,6 @@ class Plan:
     seed: int
     launcher: Values | None  # None runs on this machine
     monitor: str | None = None
-    data_fingerprint: str | None = None  # of the first setting's data
     env: dict[str, str | None] = field(default_factory=dict)  # what each ${oc.env:NAME} gave when it was first read
 
     @property

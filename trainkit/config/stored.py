@@ -25,6 +25,7 @@ def open_config(folder: RunFolder, trusted: bool = False) -> Config:
         merge(root_values(), values) | {"sweep": shipped("sweep")["grid"]},
         folder.record.get("choices", {}),
         origin=lambda key: file,
+        data_of=folder.path,
     )
     Problems(validate(config)).report()
     return with_code_of(folder, config)
@@ -68,14 +69,6 @@ def changed(config: Config, given: Sequence[Override], allowed: Sequence[str] = 
                 raise _fixed(key, allowed)
     problems.report()
     return replace(new, origin=config.origin), changes
-
-
-def refuse_other_data(folder: RunFolder, fingerprint: str) -> None:
-    if fingerprint != folder.recorded("data_fingerprint"):
-        raise Mistake(
-            f"the data has changed since {shown(folder.path)} was started. "
-            "Give the original with data.path=, or start a new run from this one's weights with init=."
-        )
 
 
 def _fixed(key: str, allowed: Sequence[str]) -> Mistake:

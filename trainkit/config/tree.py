@@ -1,5 +1,6 @@
 """A composed config: plain nested values, and where they came from."""
 
+import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -19,6 +20,7 @@ class Config:
     origin: Callable[[str], str] = lambda key: "config"  # the file, or the command line, that set a key
     code: Path | None = field(default_factory=Path.cwd)  # searched first for the user's own modules
     stored_code: Path | None = None  # a run's or sweep's copy of those modules
+    data_of: Path | None = None  # a run whose data this is: it is read and split as that run has stored
     vouched: bool = True  # whether a run that is made from this counts as the user's own
     files: Callable[[], list[tuple[str, Values]]] = list  # each file that went in, with its values
     launcher: Values = field(default_factory=dict)
@@ -26,6 +28,11 @@ class Config:
 
     def __getitem__(self, key: str) -> Any:
         return self.values[key]
+
+
+def data_key(config: Config) -> str:
+    """The same for configs that read the same rows into the same splits."""
+    return json.dumps({key: value for key, value in config["data"].items() if key != "augment"}, sort_keys=True)
 
 
 def flatten(values: Values, prefix: str = "") -> Values:

@@ -22,7 +22,7 @@ class Kept:
 
     description: Description
     rows: Rows | None  # None puts all in train
-    fingerprint: str | None
+    fingerprint: str
     refusal: str  # what to say if the data is not the same
 
     def cut(self, count: int, held_out: tuple[str, ...]) -> Rows:

@@ -19,7 +19,6 @@ class Checked:
     report: list[str]
     monitor: str
     task: str
-    fingerprint: str
     code: dict[str, str]  # the user's files that the run imports: each one's name in code/, and where it is
 
 
@@ -32,4 +31,4 @@ def check(config: Config, options: Options) -> Checked:
     if not math.isfinite(loss):
         raise Mistake(f"the loss on the first batch is {loss}. Check the model and the loss, or use a wider precision.")
     lines = [*report.header(config, setup), f"ok      one batch went forward and backward, with loss {loss:.4g}"]
-    return Checked(lines, setup.monitor, setup.data.description.task, setup.data.fingerprint, files)
+    return Checked(lines, setup.monitor, setup.data.description.task, files)

@@ -57,7 +57,6 @@ def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) ->
     team = Ranks(rank, ranks.world_size(config), rank)
     with isolated(), UserCode(config).importable() as code, ranks.connected(config, team, meeting_point):
         setup = build(config, team)
-        stored.refuse_other_data(folder, setup.data.fingerprint)
         setup.speed = folder.recorded("speed")
         checkpoint = last_checkpoint(folder)
         if not checkpoint:

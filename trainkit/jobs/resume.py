@@ -3,7 +3,6 @@
 from typing import Any
 
 from trainkit import console
-from trainkit.config import stored
 from trainkit.config.build import build
 from trainkit.config.tree import Config, Values
 from trainkit.config.usercode import UserCode
@@ -12,8 +11,8 @@ from trainkit.files import naming, shown
 from trainkit.jobs import ranks, report, store
 from trainkit.jobs.options import Options
 from trainkit.jobs.train import memory_advice, no_exit, run, start_from_init
-from trainkit.runs import checkpoints, trust
-from trainkit.runs.folder import RunFolder
+from trainkit.runs import checkpoints, kept, migration, trust
+from trainkit.runs.folder import FORMAT, RunFolder
 from trainkit.runs.provenance import now, versions
 from trainkit.training import devices, speed
 from trainkit.training.isolation import isolated
@@ -44,7 +43,6 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
         if checkpoint and checkpoint["progress"]["pruned"] and options.final:  # a trial, resumed by itself
             checkpoint["progress"] |= {"done": False, "pruned": False}
         setup = build(config, team, options.loaded)
-        stored.refuse_other_data(folder, setup.data.fingerprint)
         # The same speed-ups give the same bits. Another device needs its own.
         moved = folder.record.get("device") != devices.describe(setup.device) or {"threads", "device.count"} & set(
             changes
@@ -86,13 +84,6 @@ def was_saved(folder: RunFolder) -> bool:
     return bool(metrics["step"]) if metrics else folder.best.exists()
 
 
-def is_described(folder: RunFolder) -> bool:
-    try:
-        return bool(folder.description)
-    except Mistake:
-        return False
-
-
 def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], options: Options) -> bool:
     progress = checkpoint["progress"]
     begun = progress["epoch"] + bool(progress["position"])
@@ -100,7 +91,7 @@ def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], o
         raise Mistake(f"epochs={config['epochs']} is the new total, but the run is already at epoch {begun}.")
     ended = ("finished",) if options.final else ("finished", "pruned")
     metrics = folder.sound_metrics
-    whole = metrics.get("status") in ended and progress["best"].keys() <= metrics.keys() and is_described(folder)
+    whole = metrics.get("status") in ended and progress["best"].keys() <= metrics.keys() and kept.is_whole(folder)
     if not progress["done"] or progress["epochs"] != config["epochs"] or not whole:
         return False
     try:
@@ -113,13 +104,13 @@ def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], o
 def note_resume(
     folder: RunFolder, config: Config, setup: Setup, changes: Values, checkpoint: dict[str, Any] | None
 ) -> None:
-    record = folder.record
+    record, upgrade = folder.record, migration.is_old(folder)
     folder.sweep_up()
-    if changes:
+    if changes or upgrade:
         # --trust holds for one command: a stranger's run does not become the user's own by being resumed.
         store.write_config(folder, config, record.get("cwd"), vouch=trust.is_own(folder))
-    if not is_described(folder):
-        store.write_description(folder, setup)
+    if upgrade or not kept.is_whole(folder):
+        kept.store(folder, setup.data)
     if not checkpoint and folder.best.exists():
         with naming(folder.best):
             folder.best.replace(folder.best.with_name("best.before-restart.ckpt"))
@@ -129,5 +120,6 @@ def note_resume(
         {"at": now(), "step": progress.step, "changes": changes, "versions": versions()},
     ]
     found = {"device": devices.describe(setup.device), "batch_size": setup.batch_size, "speed": setup.speed}
+    found |= {"format": FORMAT, "data_fingerprint": setup.data.fingerprint}
     folder.write_record(record | found | {"resumes": resumes})
     folder.write_metrics("running", progress.metrics())

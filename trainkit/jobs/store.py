@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from pathlib import Path
 
 from trainkit.config.gate import foreign_targets
@@ -10,9 +9,9 @@ from trainkit.config.parts import label
 from trainkit.config.stored import storable
 from trainkit.config.tree import COMPONENTS, Config
 from trainkit.config.usercode import UserCode
-from trainkit.files import write, write_json
+from trainkit.files import write
 from trainkit.jobs import ranks
-from trainkit.runs import checkpoints, trust
+from trainkit.runs import checkpoints, kept, trust
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.provenance import provenance
 from trainkit.training import devices
@@ -29,7 +28,7 @@ def new_run(config: Config, setup: Setup, code: UserCode) -> Iterator[RunFolder]
         for name, content in code.read().items():
             write(folder.code / name, content)
         write_config(folder, config, str(Path.cwd()), config.vouched)
-        write_description(folder, setup)
+        kept.store(folder, setup.data)
         folder.write_metrics("running", Progress(setup.epochs).metrics())
         if config["init"]:  # so that a resume does not need the other run
             checkpoints.save(folder.last, State(setup).last_checkpoint())
@@ -47,10 +46,6 @@ def new_run(config: Config, setup: Setup, code: UserCode) -> Iterator[RunFolder]
     with ranks.on_first(setup.ranks, lambda: RunFolder.create(config["out"], label(config, "model"), fill)) as folder:
         code.copy = folder.code  # an edit from now on must not reach an import that is yet to come
         yield folder
-
-
-def write_description(folder: RunFolder, setup: Setup) -> None:
-    write_json(folder.path / "data.json", asdict(setup.data.description))
 
 
 def add_code(folder: RunFolder, code: UserCode) -> None:

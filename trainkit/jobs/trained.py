@@ -15,28 +15,24 @@ from trainkit.config.parts import build_predictor, load_data
 from trainkit.config.tree import Config
 from trainkit.config.usercode import UserCode
 from trainkit.data.dataset import Inputs
-from trainkit.data.description import Description
 from trainkit.data.inputs import read_inputs
 from trainkit.errors import Mistake
 from trainkit.files import shown
 from trainkit.jobs.predictions import Predictions
-from trainkit.runs import checkpoints
+from trainkit.runs import checkpoints, kept
 from trainkit.runs.folder import RunFolder
 from trainkit.training import devices, speed
 from trainkit.training.isolation import isolated
 from trainkit.training.predictor import Predictor
 
 WHERE = ("data.path", "data.test_path")
-READING = ("data.missing", "data.encoding", "data.decimal", "data.dayfirst", "data.sheet")
+READING = ("data.missing", "data.encoding", "data.decimal", "data.dayfirst", "data.sheet", "data.header")
 
 
 class Trained:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self.folder, self.config, self.code = folder, config, UserCode(config)
-        try:
-            self.description = Description(**folder.description)
-        except TypeError as error:
-            raise Mistake(f"{shown(folder.path / 'data.json')} is damaged: {error}.") from None
+        self.description = kept.description(folder)
 
     def plain(self, device: str = "cpu") -> Predictor:
         """A new copy of the model with its best weights, and none of the speed-ups."""
@@ -75,7 +71,6 @@ class Trained:
                     "A run keeps no copy of its data. If that has moved, add data.path=NEW; or give INPUT."
                 )
                 raise
-            stored.refuse_other_data(self.folder, data.fingerprint)
             name = list(data.splits)[-1]
             if name != "test":
                 console.say(f"this run has no test split, so these scores are of its {name} split")

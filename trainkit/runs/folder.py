@@ -17,12 +17,18 @@ import yaml
 from trainkit.errors import Mistake, RunFailed
 from trainkit.files import naming, read_json, shown, write, write_json
 
-FORMAT = 1
+FORMAT = 2
 OUTPUTS = Path("outputs")
-RECORDED = {"cwd": str, "choices": dict, "resumes": list, "batch_size": int, "data_fingerprint": str, "plan": dict}
-DESCRIBED: dict[str, type] = {"kind": str, "raw_dtype": str, "pad": int, "reading": dict}
-DESCRIBED |= dict.fromkeys(["raw_shape", "classes", "targets", "target_shape", "center", "scale", "columns"], list)
-DESCRIBED |= dict.fromkeys(["target_center", "target_scale", "gaps", "quantiles", "levels"], list)
+MENDED = "`trainkit resume` on the run writes it again."
+RECORDED = {
+    "format": int,
+    "cwd": str,
+    "choices": dict,
+    "resumes": list,
+    "batch_size": int,
+    "data_fingerprint": str,
+    "plan": dict,
+}
 
 
 @dataclass(frozen=True)
@@ -139,6 +145,7 @@ class RunFolder(Folder):
     FILES = (
         "config.yaml",
         "data.json",
+        "splits.npz",
         "metrics.json",
         "checkpoints",
         "train.log",
@@ -200,23 +207,11 @@ class RunFolder(Folder):
             return {}
 
     def _read_metrics(self) -> dict[str, Any]:
-        with self._mended_by_resume():
-            return read_json(
-                self.path / "metrics.json", {"status": str, "epoch": int, "step": int, "best_epoch": object}
-            )
-
-    @property
-    def description(self) -> dict[str, Any]:
-        """data.json. A missing key must not fall back to a default: with no scaling, predictions would be wrong."""
-        with self._mended_by_resume():
-            return read_json(self.path / "data.json", DESCRIBED)
-
-    @contextmanager
-    def _mended_by_resume(self) -> Iterator[None]:
+        needed = {"status": str, "epoch": int, "step": int, "best_epoch": object}
         try:
-            yield
+            return read_json(self.path / "metrics.json", needed)
         except Mistake as mistake:
-            raise Mistake(f"{mistake} `trainkit resume` on the run writes it again.") from None
+            raise Mistake(f"{mistake} {MENDED}") from None
 
     def write_metrics(self, status: str, metrics: dict[str, Any]) -> None:
         write_json(self.path / "metrics.json", {"status": status} | metrics)

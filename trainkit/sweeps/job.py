@@ -20,7 +20,7 @@ from trainkit.runs.folder import SweepFolder, refuse_occupied
 from trainkit.runs.provenance import now, provenance
 from trainkit.sweeps import cluster
 from trainkit.sweeps.crew import Crew
-from trainkit.sweeps.stored import read_plan, refuse_stray, refuse_untrusted, trial_config, write_plan
+from trainkit.sweeps.stored import Elders, read_plan, refuse_stray, refuse_untrusted, trial_config, write_plan
 
 RESUMABLE = ("sweep.trials", "sweep.workers", "hydra/launcher", "device", "data.path", "data.test_path")
 
@@ -58,12 +58,8 @@ def resume_sweep(folder: SweepFolder, arguments: Sequence[str], options: Options
         left = plan.trials - sum(trial.is_settled for trial in trials)
         with crew_for(plan, configs[0], left, options) as crew:
             # Data that has gone or changed would fail every trial that is left.
-            (checked,) = crew.each([check_task(plan, configs[0])])
-            Problems(checked.get("mistake", [])).report()
-            if plan.data_fingerprint and checked.get("fingerprint", plan.data_fingerprint) != plan.data_fingerprint:
-                raise Mistake(
-                    f"the data has changed since {shown(folder.path)} was started. Give the original with data.path=."
-                )
+            configs[0].data_of = Elders(folder, plan).of(configs[0], trials)
+            Problems(crew.each([check_task(plan, configs[0])])[0].get("mistake", [])).report()
             record.setdefault("resumes", []).append({"at": now(), "changes": list(arguments)})
             write_plan(folder, plan, record, vouch=own)
             journal.reopen_failed()
@@ -83,8 +79,8 @@ def crew_for(plan: Plan, config: Config, left: int, options: Options) -> Crew:
 def check_task(plan: Plan, config: Config) -> Values:
     # A login node has no GPU, though the jobs will.
     values = config.values | ({"device": config["device"] | {"type": "cpu"}} if plan.launcher else {})
-    code = [place and str(place) for place in (config.code, config.stored_code)]
-    return {"do": "check", "values": values, "code": code}
+    places = [place and str(place) for place in (config.code, config.stored_code, config.data_of)]
+    return {"do": "check", "values": values, "places": places}
 
 
 def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, str]:
@@ -97,13 +93,7 @@ def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, 
     passed = [result for result in results if "monitor" in result]
     if not passed:
         raise RunFailed(f"no trial can start:\n{results[0]['crash']}")
-    monitors = {result["monitor"] for result in passed}
-    if len(monitors) > 1:
-        raise Mistake(f"the trials would be judged by different metrics ({', '.join(sorted(monitors))}). Set monitor=.")
-    plan.monitor, plan.data_fingerprint = monitors.pop(), results[0].get("fingerprint")
-    losses_differ = any(config["loss"] != configs[0]["loss"] for config in configs)
-    if losses_differ and plan.monitor.endswith("/loss"):
-        plan.monitor = plan.monitor.replace("loss", "rmse" if passed[0]["task"] == "regression" else "accuracy")
+    plan.monitor = one_monitor(configs, passed)
     if not options.quiet:
         console.say("\n".join(line for line in passed[0]["report"] if line.startswith(("data", " "))))
         pruning = ", pruned by successive halving" * plan.prune
@@ -112,6 +102,20 @@ def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, 
             f"sweep   {plan.method}: {counted(plan.trials, 'trial')} on {workers}{pruning}; ranked by {plan.monitor}"
         )
     return {name: origin for result in passed for name, origin in result["code"].items()}
+
+
+def one_monitor(configs: list[Config], checked: list[Values]) -> str:
+    """What all trials are judged by, given what each would choose alone."""
+    monitors, tasks = ({result[key] for result in checked} for key in ("monitor", "task"))
+    if monitors == {"val/accuracy", "val/loss"} and len(tasks) == 1:  # some have a rare class, or class weights
+        monitors = {"val/loss"}
+    if len(monitors) > 1:
+        raise Mistake(f"the trials would be judged by different metrics ({', '.join(sorted(monitors))}). Set monitor=.")
+    split, _, name = (monitor := monitors.pop()).partition("/")
+    losses_differ = any(config["loss"] != configs[0]["loss"] for config in configs)
+    if losses_differ and (name == "loss" or not configs[0]["monitor"]):
+        return f"{split}/{'rmse' if checked[0]['task'] == 'regression' else 'log_loss'}"
+    return monitor
 
 
 def _import_optuna() -> None:

@@ -2,16 +2,20 @@
 
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trainkit.config import gate, stored
 from trainkit.config.interpolation import calls
 from trainkit.config.space import Plan
-from trainkit.config.tree import Config, Values
+from trainkit.config.tree import Config, Values, data_key
 from trainkit.errors import Mistake, listing
 from trainkit.files import lacking, shown
-from trainkit.runs import trust
+from trainkit.runs import migration, trust
 from trainkit.runs.folder import RunFolder, SweepFolder
+
+if TYPE_CHECKING:  # it imports Optuna
+    from trainkit.sweeps.journal import Trial
 
 PLAN = {
     "space": dict,
@@ -33,7 +37,7 @@ def read_plan(folder: SweepFolder) -> Plan:
     try:
         if missing := lacking(found, PLAN) or _missing_inside(found):
             raise TypeError(f"its plan has no {listing(map(repr, dict.fromkeys(missing)))}")
-        return Plan(**found)
+        return Plan(**migration.plan(found))
     except TypeError as error:
         raise Mistake(f"{shown(folder.path / folder.RECORD)} is damaged: {error}.") from None
 
@@ -79,3 +83,21 @@ def trial_config(folder: SweepFolder, plan: Plan, settings: Values, trusted: boo
     refuse_stray(folder, plan, settings)
     config = plan.config(settings, admit=lambda values: gate.admit(values, folder, trusted), live=live)
     return stored.with_code_of(folder, config)
+
+
+class Elders:
+    """Finds the first trial that read the same data. Later ones read it as that did, so that their scores compare."""
+
+    def __init__(self, folder: SweepFolder, plan: Plan) -> None:
+        self.folder, self.plan = folder, plan
+        self.keys: dict[int, str] = {}
+
+    def of(self, config: Config, trials: "list[Trial]") -> Path | None:
+        for trial in (trial for trial in trials if RunFolder.at(self.folder.trial(trial.number).path)):
+            run = self.folder.trial(trial.number)
+            if trial.number not in self.keys:
+                self.keys[trial.number] = data_key(trial_config(self.folder, self.plan, trial.settings, trusted=True))
+            with suppress(Mistake):  # a damaged trial is no guide
+                if self.keys[trial.number] == data_key(config) and run.recorded("data_fingerprint"):
+                    return run.path
+        return None

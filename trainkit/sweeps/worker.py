@@ -19,7 +19,7 @@ from trainkit.jobs.options import Options
 from trainkit.processes import Message, Parent
 from trainkit.runs.folder import RunFolder, SweepFolder
 from trainkit.startup import own_the_process, slow_imports
-from trainkit.sweeps.stored import read_plan, trial_config
+from trainkit.sweeps.stored import Elders, read_plan, trial_config
 
 MOVABLE = ("device.type", "data.path", "data.test_path")  # what a resumed sweep passes on to its unfinished trials
 
@@ -51,12 +51,13 @@ class Worker:
                 return
         self.parent.send(stopped=self.options.stop.signal)
 
-    def check(self, values: Values, code: list[str | None]) -> Message:
+    def check(self, values: Values, places: list[str | None]) -> Message:
         from trainkit.jobs.check import check
 
-        root, copy = (Path(place) if place else None for place in code)
+        root, copy, data_of = (Path(place) if place else None for place in places)
+        config = Config(values, code=root, stored_code=copy, data_of=data_of, origin=lambda key: "sweep")
         try:
-            return vars(check(Config(values, code=root, stored_code=copy, origin=lambda key: "sweep"), self.options))
+            return vars(check(config, self.options))
         except Mistake as mistake:
             return {"mistake": list(mistake.args)}
         except Exception:  # the trial will meet it again, and fail alone
@@ -67,13 +68,14 @@ class Worker:
 
         folder = SweepFolder.open(sweep)
         plan = read_plan(folder)
-        journal = Journal(folder, plan)
+        journal, elders = Journal(folder, plan), Elders(folder, plan)
         while not self.options.stop.signal and (trial := journal.claim(seat)):
             self.parent.send(claimed=trial.number)
             run = folder.trial(trial.number)
             try:
                 config = trial_config(folder, plan, trial.settings, trusted=True)
                 config.vouched = own  # --trust holds for one command
+                config.data_of = elders.of(config, journal.trials())
 
                 def prune(epoch: int, score: float, number: int = trial.number, epochs: int = config["epochs"]) -> bool:
                     if epoch % (epochs // 100 + 1) == 0:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from trainkit.data import summary
-from trainkit.data.assemble import Arrays, with_splits
+from trainkit.data.assemble import Arrays, missing_splits, with_splits
 from trainkit.data.dataset import Data, has_target
 from trainkit.data.description import FEW, MAX_CLASSES, REGRESSION, Description
 from trainkit.data.splits import Kept, Rows, Splitter
@@ -39,7 +39,7 @@ def table(
     dayfirst: bool | None = None,
     sheet: str | None = None,
 ) -> Data:
-    held_out = ("val",) if test_path else ("val", "test")
+    held_out = missing_splits(["test"] * bool(test_path))
     if splitter.kept:
         return read_again(splitter.kept, Path(path), test_path, held_out)
     reading = Reading(as_list(missing), encoding, decimal, dayfirst, sheet, header, as_list(not_missing))

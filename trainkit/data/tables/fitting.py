@@ -7,7 +7,7 @@ import numpy as np
 from trainkit.data.description import Description
 from trainkit.data.preprocess import needs_double, soft_clip
 from trainkit.data.tables.columns import LABELS, Column, by_rows
-from trainkit.data.tables.labels import label_key
+from trainkit.data.tables.labels import find_levels, label_key
 
 MOST_LEVELS = 200  # of one category column: rarer values count as unseen
 FIT_ROWS = 50_000  # quartiles are taken from at most this many training rows
@@ -30,12 +30,10 @@ def fit(
             seen = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, np.count_nonzero(counts))])
             varying = [column.name] * (len(seen) > 1)
             if varying:
-                recode = np.full(len(column.levels), -1)
-                recode[seen] = np.arange(len(seen))
-                raw.append(recode[codes])
-                column = replace(column, levels=[column.levels[index] for index in seen])
+                labels, column = column.levels, replace(column, levels=[column.levels[index] for index in seen])
                 if "NA" in column.kept and "" not in column.levels:  # pandas turns it into a gap
                     column.aliases = {"": label_key("NA", column.type, column.exact)}
+                raw.append(np.array(find_levels(labels, column.levels, column.aliases))[codes])
                 description.levels.append(len(seen))
         else:
             varying = [name for name in column.inputs if fit_numbers(description, values[name], train)]
