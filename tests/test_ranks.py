@@ -17,6 +17,7 @@ import trainkit
 
 # 1,437 rows leave a last batch of one, and the 180 validation rows do not divide by the batch.
 EXACT = (*TINY, "device=cpu", "precision=64", "batch_size=359", "accumulate=2", "data.augment=true", "clip_norm=1")
+EXACT += ("loss.weight=[9,1,1,1,1,1,0,1,1,3]",)
 
 
 def assert_as_one_process(run):

@@ -23,6 +23,7 @@ import trainkit
 from trainkit.config.compose import Composer
 from trainkit.config.space import plan_sweep
 from trainkit.runs.folder import SweepFolder
+from trainkit.sweeps.job import one_monitor
 from trainkit.sweeps.journal import Journal
 from trainkit.sweeps.standings import leaderboard
 
@@ -102,6 +103,22 @@ def test_seeds_are_repeats_and_settings_rank_by_their_mean():
     rows = leaderboard(journal.plan, journal.trials())
     assert [(row["epochs"], row["seed"]) for row in rows[:4]] == [(2, 1), (2, 0), (2, 2), (1, 0)]
     assert (rows[0]["mean"], rows[0]["std"], rows[3]["mean"]) == pytest.approx((0.5, 0.1, 0.6))
+
+
+@pytest.mark.parametrize(
+    ("overrides", "chosen", "monitor"),
+    [
+        ("seed=0,1", ["val/accuracy"], "val/accuracy"),
+        ("data.size=8,16", ["val/accuracy", "val/loss"], "val/loss"),
+        ("loss=cross_entropy,bce", ["val/accuracy"], "val/log_loss"),
+        ("loss.label_smoothing=0,0.1 monitor=val/loss", ["val/loss"], "val/log_loss"),
+        ("loss=cross_entropy,bce monitor=val/f1", ["val/f1"], "val/f1"),
+    ],
+)
+def test_a_sweep_settles_one_monitor_that_compares(overrides, chosen, monitor):
+    plan = plan_sweep(overrides.split(), Composer())[0]
+    checked = [{"monitor": each, "task": "classification"} for each in chosen]
+    assert one_monitor([plan.config(settings) for settings in plan.to_check()], checked) == monitor
 
 
 def test_a_grid_gives_an_answer(cli):
