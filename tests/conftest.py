@@ -24,6 +24,15 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def no_pictures(request, monkeypatch):
+    """They are half of a small run's time."""
+    if not request.node.get_closest_marker("draws"):
+        monkeypatch.setattr(
+            "trainkit.training.pictures.draw", lambda setup, progress, folder, board: (folder / "curves.png").touch()
+        )
+
+
 @pytest.fixture
 def cli(capfd):
     """Runs a command in this process, and gives its status, standard output and standard error."""

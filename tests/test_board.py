@@ -12,6 +12,7 @@ from helpers import TINY, customers, start, stop_at, train, wait_for
 import trainkit
 
 
+@pytest.mark.draws
 def test_the_dashboard_shows_runs_and_a_sweep(cli):
     # The first process logs past its last checkpoint, as one that is killed does.
     stop_at(20, train, "epochs=2", "out=outputs/lenet")

@@ -82,7 +82,16 @@ def cases():
         yield case
 
 
-@pytest.mark.parametrize("case", cases(), ids=lambda case: "-".join(case.values()))
+def drawing_once(cases):
+    """The pictures depend on the data and the precision alone."""
+    drawn = set()
+    for case in cases:
+        new = set() if refusal(case) else {case["data"], case["precision"]} - drawn
+        drawn |= new
+        yield pytest.param(case, marks=[pytest.mark.draws] * bool(new), id="-".join(case.values()))
+
+
+@pytest.mark.parametrize("case", drawing_once(cases()))
 def test_each_pair_trains_resumes_predicts_and_exports_or_is_refused_with_the_reason(case):
     write("own.py", OWN)
     settings, inputs = DATA[case["data"]]()

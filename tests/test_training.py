@@ -307,6 +307,7 @@ def test_python_calls_leave_the_process_as_they_found_it():
     assert state() == before
 
 
+@pytest.mark.draws
 def test_slnn_curve_fits_the_sine():
     run = train("experiment=slnn_curve")
     x = torch.linspace(0, 1, 100, dtype=torch.float64)[None]

@@ -55,6 +55,7 @@ def test_predict_agrees_with_evaluate_and_needs_only_the_folder(cli):
     assert run.predict(new.iloc[3]).tolist() == [rows.prediction[3]]
 
 
+@pytest.mark.draws
 def test_values_come_in_the_targets_own_units(cli):
     run, new = table_run("[spend,age]"), customers(50, seed=1)
     new.to_csv("new.csv", index=False)
@@ -90,6 +91,7 @@ def test_one_row_is_read_as_the_training_file_was():
     assert run.predict(row.assign(joined="03/04/2021")) != run.predict(row.assign(joined="2021-03-04"))
 
 
+@pytest.mark.draws
 def test_formulas_are_written_as_text_and_numbers_are_not(cli):
     frame = customers().assign(churn=lambda f: f.churn.map({"Yes": "=1+1", "No": "-5"}))
     run = table_run("churn", frame)
