@@ -1,104 +1,31 @@
 """Which models get the speed-ups, and that they change no result."""
 
-import copy
 import functools
 import json
-import random
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
-import torch.nn.functional as F
-from helpers import NOISY, REPO, TINY, assert_identical, customers, scalars, train, weights, write
-from torch import nn
+from helpers import NOISY, REPO, TINY, assert_identical, customers, scalars, stop_at, train, weights, write
+from torch.utils.flop_counter import FlopCounterMode
 
-from trainkit.fast import choices, compiled
+import trainkit
+from trainkit.fast import choices, compiled, dynamo
+from trainkit.fast.adam import DirectAdam
 from trainkit.fast.codegen import this_cpu
-from trainkit.fast.compiled import Fused
 from trainkit.fast.graphs import GraphedStep
-from trainkit.fast.patterns import rewrite
-from trainkit.models import MLP, SLNN, LeNet
+from trainkit.fast.survey import multiply_adds
+from trainkit.models import MLP, LeNet, ResNet
 from trainkit.training import speed
 
 needs_kernels = pytest.mark.skipif(this_cpu() is None, reason="this CPU has no vector multiply-add")
 
 
-class Net(nn.Module):
-    def __init__(self, body, **options):
-        super().__init__()
-        self.a, self.b, self.body = nn.Conv2d(2, 4, 3, **options), nn.Conv2d(4, 3, 3), body
-        self.relu, self.pool, self.calls = nn.ReLU(inplace=True), nn.MaxPool2d(2, 2), 0
-        self.register_buffer("seen", torch.zeros(()))
-
-    def forward(self, x):
-        x = self.body(self, x)
-        return x.view(x.size()[0], -1)
-
-
-def block(net, x):
-    return F.max_pool2d(F.relu(net.a(x)), 2)
-
-
-def hooked():
-    net = Net(block)
-    net.a.register_forward_hook(lambda module, inputs, output: output * 2)
-    return net
-
-
-def counting(net, x):
-    net.calls += 1
-    return block(net, x) * net.calls
-
-
-def reused(net, x):
-    y = net.a(x)
-    return net.pool(y.relu()) + y.mean()
-
-
-@needs_kernels
-@pytest.mark.parametrize(
-    ("model", "chains"),
-    [
-        (Net(lambda n, x: F.max_pool2d(F.relu(n.b(block(n, x))), (2, 2))), [2]),
-        (Net(lambda n, x: n.pool(n.relu(n.b(n.pool(n.relu(n.a(x)))))), padding="same"), [2]),
-        (Net(lambda n, x: torch.relu(F.max_pool2d(n.a(x), kernel_size=2, stride=2)), bias=False), [1]),
-        (Net(lambda n, x: n.pool(n.b(F.dropout(block(n, x), 0.5, n.training)).relu())), [1, 1]),
-        (Net(lambda n, x: block(n, x) + n.seen.add_(1)), [1]),
-        (nn.Sequential(nn.Conv2d(2, 5, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)), [1]),
-        (LeNet((2, 17, 19), 3), [2, 3]),
-        (MLP((2, 17, 19), 3, dropout=0.3), [3]),
-        (SLNN((2, 17, 19), 3, hidden=100), [1, 1]),
-        (MLP((2, 17, 19), 3, hidden=2), []),
-        (Net(block, stride=2), []),
-        (Net(block, groups=2), []),
-        (Net(block, padding=1, padding_mode="reflect"), []),
-        (Net(block).double(), []),
-        (Net(lambda n, x: F.max_pool2d(F.relu(n.a(x)), 3)), []),
-        (Net(lambda n, x: F.max_pool2d(F.relu(n.a(x)), 2, 1)), []),
-        (Net(lambda n, x: F.max_pool2d(F.relu(n.a(x)), 2, ceil_mode=True)), []),
-        (Net(lambda n, x: block(n, x) if x.sum() > 0 else -block(n, x)), []),
-        (Net(lambda n, x: block(n, x) * random.random()), []),
-        (Net(lambda n, x: block(n, x) + torch.rand(1)), []),
-        (Net(counting), []),
-        (Net(reused), []),
-        (hooked(), []),
-    ],
-)
-def test_blocks_are_found_by_pattern_and_all_else_is_left_alone(model, chains):
-    original, x = copy.deepcopy(model), torch.randn(9, 2, 17, 19)
-    fused = rewrite(model, this_cpu(), 64)
-    torch.testing.assert_close(model.state_dict(), original.state_dict(), rtol=0, atol=0)
-    assert ([len(m.links) for m in fused.modules() if isinstance(m, Fused)] if fused is not None else []) == chains
-    for _ in range(2 * bool(chains)):
-        outputs = []
-        for forward in (fused, original):
-            torch.manual_seed(0)
-            outputs.append(forward(x))
-            outputs[-1].sum().backward()
-        torch.testing.assert_close(*outputs)
-        torch.testing.assert_close(*([p.grad for p in m.parameters()] for m in (model, original)), rtol=1e-4, atol=1e-3)
+def log(run):
+    return (run.path / "train.log").read_text()
 
 
 def chosen(run):
@@ -107,12 +34,14 @@ def chosen(run):
 
 @needs_kernels
 def test_lenet_on_the_kernels_is_the_plain_lenet(monkeypatch):
+    monkeypatch.setattr(dynamo, "trace", None)
     monkeypatch.setattr(choices, "WORK_FOR_A_COMPILE", 1)
     fast, plain = (train("epochs=1", "optim=sgd", f"fast={flag}") for flag in ("true", "false"))
     assert (chosen(fast)["kernels_from_step"], list(chosen(plain))) == (0, ["threads"])
     torch.testing.assert_close(weights(fast), weights(plain), rtol=1e-3, atol=1e-5)
     assert not torch.equal(weights(fast)["conv1.weight"], weights(plain)["conv1.weight"])
     assert type(fast.model) is LeNet
+    assert "training uses the kernels" in log(fast) and "validation uses the kernels" in log(fast)
 
 
 @needs_kernels
@@ -126,35 +55,154 @@ def test_a_table_trains_and_predicts_on_the_kernels_as_it_does_without(monkeypat
     chains, original = [], compiled.compiled
     monkeypatch.setattr(compiled, "compiled", lambda chain, cpu: chains.append(chain) or original(chain, cpu))
     torch.testing.assert_close(fast.probabilities("t.csv"), plain.probabilities("t.csv"), rtol=0, atol=1e-4)
-    assert [bool(chain.embedding) for chain in chains] == [True]
+    assert {bool(chain.embedding) for chain in chains} == {True}
+
+
+OWN = """
+    import pytorch_lightning as pl
+    import torch
+    import torch.nn.functional as F
+    from torch import nn
+
+    SCALE, CALLS = 1.0, []
+
+    class Net(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.head = nn.Conv2d(1, 4, 3), nn.Linear(36, 10)
+
+        def forward(self, x):
+            return self.head(F.max_pool2d(F.relu(self.conv(x)), 2).view(x.size(0), -1)) * SCALE
+
+    class Counting(Net):
+        def forward(self, x):
+            CALLS.append(1)
+            return super().forward(x) * (1 + len(CALLS) % 3)
+
+    class Anneal(pl.Callback):
+        def on_train_batch_start(self, trainer, *rest):
+            global SCALE
+            SCALE = 1 + trainer.global_step / 10 if 3 <= trainer.global_step < 15 else 1.0
+
+    class Curvature(pl.Callback):
+        def on_before_backward(self, trainer, module, loss):
+            (gradient,) = torch.autograd.grad(loss, module.model.conv.weight, create_graph=True)
+            gradient.square().sum().backward(retain_graph=True)
+
+    class Warming(nn.Module):
+        calls = 0
+
+        def forward(self, output, target):
+            self.calls += 1
+            return F.cross_entropy(output * (1 + self.calls / 10), target)
+
+    def scaled():
+        return lambda output, target: F.cross_entropy(output * SCALE, target)
+
+    class Scaling(torch.optim.lr_scheduler.LRScheduler):
+        def get_lr(self):
+            global SCALE
+            SCALE = 1.0 + self.last_epoch
+            return self.base_lrs
+"""
+OWN_JOB = ("model=custom", "model._target_=own.Net", "data.size=8", "epochs=1", "optim=sgd")
+
+
+@pytest.fixture
+def kernels_at_once(monkeypatch):
+    write("own.py", OWN)
+    monkeypatch.setattr(choices, "WORK_FOR_A_COMPILE", 1)
+    monkeypatch.setattr(choices, "PREDICTING_FOR_A_COMPILE", 1)
 
 
 @needs_kernels
-def test_a_short_run_compiles_nothing(monkeypatch):
+@pytest.mark.parametrize("job", [("epochs=1",), OWN_JOB])
+def test_a_short_run_captures_and_compiles_nothing(monkeypatch, job):
+    write("own.py", OWN)
+    monkeypatch.setattr(choices, "fast_forward", None)
     monkeypatch.setattr(compiled, "compiled", None)
-    run = train("epochs=1")
+    run = train(*job)
     assert chosen(run)["kernels_from_step"] > run.metrics["step"]
 
 
 @needs_kernels
-def test_the_kernels_follow_what_a_callback_changes(monkeypatch):
-    monkeypatch.setattr(choices, "WORK_FOR_A_COMPILE", 1)
-    write(
-        "meddle.py",
-        """
-        import pytorch_lightning as pl
+def test_a_global_that_a_callback_moves_is_followed_in_each_run_and_resumes_exactly(kernels_at_once):
+    job = (*OWN_JOB, "callbacks=[{_target_:own.Anneal}]")
+    stop_at(13, train, *job, "out=stopped")
+    fast, plain = train(*job), train(*job, "fast=false")
+    torch.testing.assert_close(weights(fast), weights(plain), rtol=1e-4, atol=1e-6)
+    assert "training uses the kernels" in log(fast) and log(fast).count("own Python at step 3,") == 1
+    assert_identical(trainkit.resume("stopped", quiet=True), fast)
 
-        class Hook(pl.Callback):
-            def on_train_batch_end(self, trainer, module, *rest):
-                if trainer.global_step == 5:
-                    module.model.conv1.register_forward_hook(lambda layer, inputs, output: output * 0.5)
-        """,
-    )
-    runs = [
-        train("epochs=1", "optim=sgd", "callbacks=[{_target_:meddle.Hook}]", f"fast={flag}")
-        for flag in ("true", "false")
-    ]
-    torch.testing.assert_close(*map(weights, runs), rtol=1e-3, atol=1e-5)
+
+@needs_kernels
+def test_a_stored_model_predicts_on_the_kernels_without_importing_the_folders_file(kernels_at_once, monkeypatch):
+    run, x = train(*OWN_JOB), torch.randint(255, (100, 1, 8, 8), dtype=torch.uint8).numpy()
+    with monkeypatch.context() as patch:
+        patch.setattr(choices, "PREDICTING_FOR_A_COMPILE", 1e30)
+        expected, chains, original = run.probabilities(x), [], compiled.compiled
+    write("own.py", "raise SystemExit")
+    monkeypatch.syspath_prepend(".")
+    monkeypatch.setattr(compiled, "compiled", lambda chain, cpu: chains.append(chain) or original(chain, cpu))
+    torch.testing.assert_close(run.probabilities(x), expected, rtol=0, atol=1e-5)
+    assert chains
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("part", "words"),
+    [
+        ("model._target_=own.Counting", "changes Python state"),
+        ("callbacks=[{_target_:own.Curvature}]", "on_before_backward"),
+    ],
+)
+def test_what_is_not_proved_has_the_bits_of_the_plain_path_and_the_log_says_why(kernels_at_once, part, words):
+    fast = train(*OWN_JOB, part)
+    assert_identical(fast, train(*OWN_JOB, part, "fast=false"))
+    assert words in log(fast)
+
+
+def test_a_stored_choice_is_only_a_wish():
+    write("own.py", OWN)
+    job = (*OWN_JOB, "model._target_=own.Counting")
+    for name, speed_ups in {"wishful": {"kernels_from_step": 0, "channels_last": True}, "plain": {}}.items():
+        stop_at(5, train, *job, f"out={name}")
+        record = json.loads(Path(name, "run.json").read_text())
+        Path(name, "run.json").write_text(json.dumps(record | {"speed": {"threads": 1} | speed_ups}))
+    assert_identical(*(trainkit.resume(name, quiet=True) for name in ("wishful", "plain")))
+
+
+@pytest.mark.parametrize(
+    "meddle",
+    [
+        lambda weight, optimizer: setattr(weight, "data", weight.data.t().contiguous().t()),
+        lambda weight, optimizer: optimizer.state.clear(),
+        lambda weight, optimizer: optimizer.register_step_post_hook(lambda *_: weight.data.mul_(0.5)),
+        lambda weight, optimizer: optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(3))]}),
+    ],
+)
+def test_direct_adam_follows_what_the_users_code_changes(meddle):
+    found = []
+    for fused in (True, None):
+        torch.manual_seed(0)
+        weight = torch.nn.Parameter(torch.randn(5, 7))
+        optimizer = torch.optim.Adam([weight], lr=0.1, fused=fused)
+        update = DirectAdam(optimizer, watch=True) if fused else optimizer.step
+        for step in range(6):
+            if step == 3:
+                meddle(weight, optimizer)
+            found.append([p for group in optimizer.param_groups for p in group["params"]])
+            for parameter in found[-1]:
+                parameter.grad = torch.empty_like(parameter).copy_(torch.randn(parameter.shape))
+            update()
+    torch.testing.assert_close(found[5], found[11])
+
+
+@pytest.mark.parametrize("model", [LeNet((1, 32, 32)), ResNet((1, 32, 32), 10), MLP((1, 32, 32), 10)])
+def test_the_estimate_of_a_models_work_is_close(model):
+    with FlopCounterMode(display=False) as counter:
+        model(torch.zeros(2, 1, 32, 32))
+    assert multiply_adds(model, (1, 32, 32)) == pytest.approx(counter.get_total_flops() / 4, rel=0.03)
 
 
 @pytest.mark.parametrize(
@@ -166,13 +214,12 @@ def test_faster_optimizers_give_the_same_weights(optim):
     torch.testing.assert_close(*map(weights, runs))
 
 
-def test_channels_last_is_used_only_where_it_changes_nothing():
+def test_channels_last_changes_nothing():
     common = ("model=resnet", "data.size=8", "epochs=1", "optim=sgd", "batch_size=500")
     fast = train(*common)
     assert chosen(fast)["channels_last"]
     torch.testing.assert_close(weights(fast), weights(train(*common, "fast=false")), rtol=1e-3, atol=1e-4)
-    for model in (Net(lambda n, x: n.a(x)), nn.Sequential(nn.Conv2d(2, 4, 3), nn.Dropout())):
-        assert not choices.agrees(model, choices.channels_last(model), torch.randn(3, 2, 8, 8))
+    assert "training uses channels-last inputs" in log(fast)
 
 
 def test_everything_trains_without_the_fast_folder():
@@ -229,13 +276,33 @@ def test_a_graphed_step_trains_as_an_eager_one_or_gives_way_to_it(monkeypatch, f
     run = train(*GRAPHED)
     assert_identical(run, eager)
     assert scalars(run, "train/grad_norm") == scalars(eager, "train/grad_norm")
-    assert len(replays) == count and words in (run.path / "train.log").read_text()
+    assert len(replays) == count and words in log(run)
+
+
+@pytest.mark.parametrize(
+    ("parts", "count", "words"),
+    [
+        ("loss._target_=own.scaled", 6 - 2, ""),
+        ("loss._target_=own.Warming", 0, "of the loss: it changes Python state"),
+        ("loss._target_=own.scaled model._target_=own.Counting", 0, "of the model: it changes Python state"),
+        ("loss._target_=own.scaled schedule=custom schedule._target_=own.Scaling", 1, "reads has changed"),
+    ],
+)
+def test_a_graph_is_replayed_only_while_the_model_and_the_loss_are_proved(monkeypatch, parts, count, words):
+    write("own.py", OWN)
+    job = (*OWN_JOB, "loss=custom", "epochs=2", "batch_size=400", "trainer.limit_train_batches=3", "clip_norm=1")
+    job += tuple(parts.split())
+    replays = graph_on_the_cpu(monkeypatch)
+    run = train(*job)
+    assert len(replays) == count and words in log(run)
+    graph_on_the_cpu(monkeypatch, "never")
+    assert_identical(run, train(*job))
 
 
 def test_a_schedule_that_moves_the_momentum_ends_the_graph(monkeypatch):
     replays = graph_on_the_cpu(monkeypatch)
     run = train(*GRAPHED, "schedule._target_=torch.optim.lr_scheduler.OneCycleLR", "schedule.max_lr=0.01")
-    assert len(replays) == 1 and "more of the optimizer than its rate" in (run.path / "train.log").read_text()
+    assert len(replays) == 1 and "more of the optimizer than its rate" in log(run)
 
 
 def test_a_compiled_model_trains_and_is_stored_as_the_plain_one(monkeypatch):

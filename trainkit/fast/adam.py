@@ -3,29 +3,55 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim import optimizer as every_optimizer
+
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
+
+
+def has_hooks(optimizer: Optimizer) -> bool:
+    """Whether `step` does more than the update. On a torch that keeps its hooks elsewhere, it may."""
+    own = (getattr(optimizer, f"_optimizer_step_{when}_hooks", True) for when in ("pre", "post"))
+    shared = (getattr(every_optimizer, f"_global_optimizer_{when}_hooks", True) for when in ("pre", "post"))
+    return any(own) or any(shared)
+
+
+def suits_fusing(optimizer: Optimizer) -> bool:
+    """A fused update walks through memory, and pairs the wrong values if the layouts of its tensors differ."""
+    for group in optimizer.param_groups:
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                moment = optimizer.state.get(parameter, {}).get("exp_avg", parameter)
+                dense = not gradient.is_sparse and gradient.is_contiguous()
+                if not (dense and parameter.is_contiguous() and moment.is_contiguous()):
+                    return False
+    return True
 
 
 class DirectAdam:
-    """Makes the same call that `optimizer.step()` ends in, on the optimizer's own state: the bits are the same."""
+    """Makes the same call that `optimizer.step()` ends in, on the optimizer's own state: the bits are the same.
 
-    def __init__(self, optimizer: Optimizer) -> None:
-        self.optimizer = optimizer
-        self.ones: list[torch.Tensor] = []  # adding a Python 1 would make a tensor of it for each parameter
+    `watch` is for runs with the user's own code, which may change a layout, a hook or the state between steps.
+    """
+
+    def __init__(self, optimizer: Optimizer, watch: bool) -> None:
+        self.optimizer, self.watch = optimizer, watch
+        self.direct = hasattr(torch, "_fused_adamw_") and "decoupled_weight_decay" in optimizer.defaults
+        self.ones: list[Tensor] = []  # adding a Python 1 would make a tensor of it for each parameter
         self.lists: list[Any] | None = None
 
     def __call__(self) -> None:
-        group = self.optimizer.param_groups[0]
+        optimizer = self.optimizer
+        if self.watch and not suits_fusing(optimizer):
+            return self._unfused()
+        group = optimizer.param_groups[0]
         parameters = group["params"]
         gradients = [parameter.grad for parameter in parameters]
-        complete = all(gradient is not None for gradient in gradients)
-        if self.lists is None or not complete:
-            self.optimizer.step()  # the first step makes the state
-            if complete:
-                states = [self.optimizer.state[parameter] for parameter in parameters]
-                names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "step")
-                self.ones = [torch.ones_like(state["step"]) for state in states]
-                self.lists = [[state[name] for state in states if name in state] for name in names]
+        if self.watch or self.lists is None:
+            self.lists = self._gather()
+        if self.lists is None or any(gradient is None for gradient in gradients):
+            optimizer.step()
             return
         with torch.no_grad():
             torch._foreach_add_(self.lists[-1], self.ones)
@@ -41,3 +67,24 @@ class DirectAdam:
                 amsgrad=group["amsgrad"],
                 maximize=group["maximize"],
             )
+
+    def _gather(self) -> list[Any] | None:
+        """The moments and step counts. None until a step has made them, or if one call is not the whole step."""
+        optimizer, (group, *others) = self.optimizer, self.optimizer.param_groups
+        states = [optimizer.state.get(parameter) for parameter in group["params"]]
+        if not self.direct or others or not all(states) or has_hooks(optimizer):
+            return None
+        lists = [[state[name] for state in states if state and name in state] for name in (*MOMENTS, "step")]
+        if len(self.ones) != len(states):
+            self.ones = [torch.ones_like(step) for step in lists[-1]]
+        return lists
+
+    def _unfused(self) -> None:
+        groups = [group for group in self.optimizer.param_groups if group["fused"]]
+        for group in groups:
+            group["fused"] = False
+        try:
+            self.optimizer.step()
+        finally:
+            for group in groups:
+                group["fused"] = True

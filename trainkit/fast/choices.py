@@ -6,20 +6,27 @@ that a run that is extended has the same bits as one that was longer from the st
 
 from __future__ import annotations
 
-import copy
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from trainkit.data.batches import Batch
 from trainkit.fast.adam import DirectAdam
 from trainkit.fast.graphs import GraphedStep
+from trainkit.fast.known import is_known
+from trainkit.fast.operations import Unproved
+from trainkit.fast.proof import Proof, refusals
+from trainkit.fast.survey import multiply_adds
 
 if TYPE_CHECKING:
+    from trainkit.fast.forward import FastForward
     from trainkit.training.predictor import Predictor
     from trainkit.training.setup import Setup
     from trainkit.training.state import State
@@ -28,61 +35,69 @@ if TYPE_CHECKING:
 WORK_FOR_A_THREAD = 10_000_000  # in a step. With less, waking another thread costs more than it gives.
 WORK_FOR_A_COMPILE = 1_000_000_000  # On this much, the kernels save about what compiling them takes.
 PREDICTING_FOR_A_COMPILE = 20 * WORK_FOR_A_COMPILE  # In large batches and with no gradients, they save less.
+FEW_ROWS, MOST_ROWS = 4, 2048  # to try a model on
 Forward = Callable[[Tensor], Tensor]
 
 
 def choose(setup: Setup, cores: int) -> dict[str, Any]:
-    predictor, train = setup.predictor, setup.data.splits["train"]
-    x = predictor.inputs(next(train.read([torch.arange(min(len(train), 3))]))[0])
-    rows = math.ceil(setup.batch_size / setup.processes)
-    try:
-        model = copy.deepcopy(setup.model)  # looked at in place of the real one, whose state must not move
-    except Exception:
-        return {"threads": cores}
-    with predictor.autocast():
-        work, in_convolutions = survey(model, x)
-    dense = all(
-        p.grad is not None and not p.grad.is_sparse and p.is_floating_point() and p.is_contiguous()
-        for p in model.parameters()
-        if p.requires_grad
-    )
+    """For the user's own model these are wishes, which `speed_up` has yet to prove. None of its code runs here."""
+    predictor, rows = setup.predictor, math.ceil(setup.batch_size / setup.processes)
+    work = multiply_adds(setup.model, predictor.description.in_shape)
     choices: dict[str, Any] = {
         "threads": min(max(work * rows // WORK_FOR_A_THREAD, 1), cores),
-        "optimizer": optimizer_options(setup) if dense else {},
+        "optimizer": optimizer_options(setup) if has_dense_gradients(setup.model) else {},
     }
-    if setup.compile:
+    if setup.compile or predictor.precision not in ("32", "bf16"):
         return choices
-    if setup.device.type == "cuda" and choices["optimizer"].get("fused") and predictor.precision in ("32", "bf16"):
-        from trainkit.fast.patterns import is_pure
-
+    if setup.device.type == "cuda" and choices["optimizer"].get("fused"):
         # Callbacks and other ranks need Python to run within the step.
-        choices["cuda_graph"] = not setup.callbacks and setup.processes == 1 and is_pure(model)
+        choices["cuda_graph"] = not setup.callbacks and setup.processes == 1
     if setup.device.type == "cpu":
-        chains = fused_chains(model, rows) if predictor.precision == "32" else set()
-        if chains:
-            # Short epochs begin on the plain path, so that a run too short to earn back a compile never makes one.
-            steps = math.ceil(WORK_FOR_A_COMPILE / (work * setup.batch_size * setup.accumulate))
-            choices["kernels_from_step"] = 0 if work * len(train) >= WORK_FOR_A_COMPILE else steps
-        if in_convolutions and "ConvChain" not in chains and predictor.precision in ("32", "bf16"):
-            choices["channels_last"] = agrees(model, channels_last(model), x)
+        from trainkit.fast.forward import CHANNELS_LAST, KERNELS
+
+        # Short epochs begin on the plain path, so that a run too short to earn back a compile never makes one.
+        steps = math.ceil(WORK_FOR_A_COMPILE / (work * setup.batch_size * setup.accumulate))
+        first_step = 0 if work * len(setup.data.splits["train"]) >= WORK_FOR_A_COMPILE else steps
+        wishes = wishes_for(predictor, rows)
+        if KERNELS in wishes:
+            choices["kernels_from_step"] = first_step
+        elif wishes and not is_known(setup.model):
+            choices["channels_last_from_step"] = first_step  # Dynamo takes as long as a compile
+        if CHANNELS_LAST in wishes:
+            choices["channels_last"] = True
     return choices
 
 
-def survey(model: nn.Module, x: Tensor) -> tuple[int, int]:
-    """Multiply-adds for one row, in all and in convolutions. Leaves the gradients of that pass in `model`."""
-    work = {True: 0, False: 0}
+def has_dense_gradients(model: nn.Module) -> bool:
+    return not any(getattr(module, "sparse", None) is True for module in model.modules()) and all(
+        not is_lazy(p) and p.is_floating_point() and p.is_contiguous() for p in model.parameters() if p.requires_grad
+    )
 
-    def count(module: nn.Module, inputs: object, output: Tensor) -> None:
-        work[isinstance(module, nn.Conv2d)] += output.numel() * module.weight[0].numel() // len(x)  # type: ignore[index]
 
-    layers = (module for module in model.modules() if isinstance(module, nn.Linear | nn.modules.conv._ConvNd))
-    hooks = [layer.register_forward_hook(count) for layer in layers]
-    model(x).sum().backward()
-    for hook in hooks:
-        hook.remove()
-    # Layers of other kinds use each weight at least once for each step of a sequence.
-    weights = sum(p.numel() for p in model.parameters()) * (x.shape[1] if x.ndim == 3 else 1)
-    return max(work[True] + work[False], weights), work[True]
+def wishes_for(predictor: Predictor, rows: int) -> list[str]:
+    """The rewritings that may pay on this CPU, judged from the shapes of the weights."""
+    from trainkit.fast import conv, dense
+    from trainkit.fast.codegen import this_cpu
+    from trainkit.fast.forward import CHANNELS_LAST, KERNELS, rewrite
+
+    model, weights = predictor.model, [p for p in predictor.model.parameters() if not is_lazy(p)]
+    filters = [weight for weight in weights if weight.ndim == 4]
+    small = sum(weight.numel() for weight in weights if dense.suits(weight))
+    mostly_small = small * rows >= dense.LEAST_WORK and 10 * small >= sum(weight.numel() for weight in weights)
+    kernels = predictor.precision == "32" and this_cpu() and (mostly_small or any(map(conv.suits, filters)))
+    wishes = [KERNELS] * bool(kernels) + [CHANNELS_LAST] * bool(filters)
+    if wishes and is_known(model):  # then it costs next to nothing to find out
+        with suppress(Unproved), refusals(), predictor.autocast():
+            proof = Proof(model, sample(predictor, 2))
+            return rewrite(proof, proof.examples, wishes, rows).uses
+    return wishes
+
+
+def sample(predictor: Predictor, rows: int) -> Tensor:
+    """A made-up batch, since reading a real one could run the user's Dataset. As indices, its values are all 0."""
+    description = predictor.description
+    x = predictor.inputs(torch.from_numpy(np.zeros((rows, *description.raw_shape), description.raw_dtype)))
+    return x.copy_(torch.rand(x.shape, generator=torch.Generator().manual_seed(0))) if x.is_floating_point() else x
 
 
 def optimizer_options(setup: Setup) -> dict[str, Any]:
@@ -95,50 +110,78 @@ def optimizer_options(setup: Setup) -> dict[str, Any]:
     return {"fused": True} if kind is SGD and device == "cuda" else {"foreach": True} if kind in (SGD, RMSprop) else {}
 
 
-def fused_chains(model: nn.Module, rows: int) -> set[str]:
-    """The kinds of module in the model once the kernels are in it. None, if no kernel would win on this CPU."""
-    from trainkit.fast.codegen import this_cpu
-    from trainkit.fast.patterns import rewrite
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Sets the flags directly: the model's own `train` may do more, and must be called no more often than it is."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        for module, _ in modes:
+            module.training = False
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
-    cpu = this_cpu()
-    traced = rewrite(model, cpu, rows) if cpu else None
-    return set() if traced is None else {type(module).__name__ for module in traced.modules()}
+
+def fast_forward(predictor: Predictor, wishes: list[str], rows: int) -> FastForward:
+    from trainkit.fast.forward import KERNELS, FastForward
+
+    with refusals(), predictor.autocast():
+        x = sample(predictor, min(rows, MOST_ROWS if KERNELS in wishes else FEW_ROWS))
+        return FastForward(predictor.model, x, wishes, rows)
 
 
-def channels_last(model: Forward) -> Forward:
-    """Only the input changes its layout, and convolutions pass that on. The weights stay as they are."""
-    return lambda x: model(torch.empty_like(x, memory_format=torch.channels_last).copy_(x) if x.ndim == 4 else x)
+def proved_forward(setup: Setup, state: State, note: Callable[[str], None], plain: Forward) -> Forward:
+    """Proves the model as it was built, and never again. Whenever it differs from that, `plain` runs.
 
+    So a step's path follows from the model's state at that step. It would not with new captures up to some limit, as
+    a resume does not know how many came before it.
+    """
+    from pytorch_lightning.utilities.model_helpers import is_overridden
 
-@torch.no_grad()
-def agrees(plain: Forward, other: Forward, x: Tensor) -> bool:
-    """False for a model that calls `view`, or whose dropout would fall on other values."""
-    outputs = []
-    for forward in (plain, other):
-        torch.default_generator.manual_seed(0)
+    from trainkit.fast.forward import CHANNELS_LAST, KERNELS
+
+    choices, predictor, progress = setup.speed, setup.predictor, state.progress
+    wishes = [KERNELS] * ("kernels_from_step" in choices) + [CHANNELS_LAST] * bool(choices.get("channels_last"))
+    first_step = choices.get("kernels_from_step", choices.get("channels_last_from_step", 0))
+    if setup.epochs * math.ceil(len(setup.data.splits["train"]) / setup.batch_size / setup.accumulate) < first_step:
+        return plain
+    # This hook is given the loss with its graph, and may take second derivatives. The kernels have none.
+    if KERNELS in wishes and any(is_overridden("on_before_backward", callback) for callback in setup.callbacks):
+        note("training runs the model's own Python, because a callback has on_before_backward")
+        return plain
+    paths: dict[bool, FastForward] = {}  # by whether gradients are on
+    names, told = {True: "training", False: "validation"}, set()
+
+    def prove(rows: int) -> None:
+        name = names[torch.is_grad_enabled()]
         try:
-            outputs.append(forward(x))
-        except RuntimeError:
-            return False
-    return torch.allclose(outputs[0], outputs[1], rtol=1e-3, atol=1e-4 * float(outputs[0].abs().max()))
+            if any(type(m).set_extra_state is not nn.Module.set_extra_state for m in setup.model.modules()):
+                raise Unproved("it has extra state, so a resume would prove another model")
+            path = paths[torch.is_grad_enabled()] = fast_forward(predictor, wishes, rows)
+            note(f"{name} uses {' and '.join(path.uses)} from step {first_step}")
+        except Unproved as reason:
+            note(f"{name} runs the model's own Python, because {reason}")
 
-
-def with_kernels(setup: Setup, state: State, first_step: int) -> Forward:
-    from trainkit.fast.codegen import this_cpu
-    from trainkit.fast.patterns import python_state, rewrite
-
-    model, cpu = setup.model, this_cpu()
-    traces: dict[bool, tuple[Any, Forward]] = {}
+    prove(math.ceil(setup.batch_size / setup.processes))
+    if "val" in setup.data.splits:
+        with evaluating(setup.model):
+            prove(predictor.scoring_rows)
 
     def forward(x: Tensor) -> Tensor:
-        if cpu is None or state.progress.step < first_step:
-            return model(x)
-        # A callback may change an attribute, a mode or a hook at any time, and a trace would not follow.
-        now = python_state(model) if setup.callbacks else None
-        if model.training not in traces or traces[model.training][0] != now:
-            traced = rewrite(model, cpu, math.ceil(setup.batch_size / setup.processes))
-            traces[model.training] = now, model if traced is None else traced.forward
-        return traces[model.training][1](x)
+        training = torch.is_grad_enabled()
+        if training in paths and progress.step >= first_step:
+            if (output := paths[training](x)) is not None:
+                return output
+            proof = paths[training].proof
+            if training not in told and proof.inputs(*proof.arguments) is None:  # else it is just an odd batch
+                told.add(training)
+                note(
+                    f"{names[training]} runs the model's own Python at step {progress.step}, and at any later one "
+                    "like it, because something that forward reads is not as it was at the start"
+                )
+        return plain(x)
 
     return forward
 
@@ -146,24 +189,26 @@ def with_kernels(setup: Setup, state: State, first_step: int) -> Forward:
 def for_predicting(predictor: Predictor, rows: int) -> nn.Module:
     """The model, with the kernels in it if there are enough rows."""
     model = predictor.model
-    least_work = rows * sum(p.numel() for p in model.parameters())
+    least_work = rows * sum(p.numel() for p in model.parameters() if not is_lazy(p))
+    if not is_known(model):  # importing Dynamo and capturing take several times as long as a compile
+        least_work = rows * multiply_adds(model, predictor.description.in_shape) // 5
     if (predictor.device.type, predictor.precision) != ("cpu", "32") or least_work < PREDICTING_FOR_A_COMPILE:
         return model
-    from trainkit.fast.codegen import this_cpu
-    from trainkit.fast.patterns import rewrite
+    from trainkit.fast.forward import KERNELS, Fallback
 
-    cpu = this_cpu()
-    return (cpu and rewrite(model, cpu, predictor.scoring_rows)) or model
+    with suppress(Unproved), evaluating(model):
+        if KERNELS in wishes_for(predictor, predictor.scoring_rows):
+            return Fallback(model, fast_forward(predictor, [KERNELS], predictor.scoring_rows))
+    return model
 
 
 def speed_up(setup: Setup, state: State, note: Callable[[str], None]) -> Callable[[Sequence[Batch]], Tensor]:
-    choices, step = setup.speed, state.step
-    if "kernels_from_step" in choices:
-        step.forward = with_kernels(setup, state, choices["kernels_from_step"])
-    if choices.get("channels_last"):
-        step.forward = channels_last(step.forward)
-    if choices.get("cuda_graph"):
-        return GraphedStep(step, setup.model, note)
-    if type(state.optimizer) in (Adam, AdamW) and choices.get("optimizer") and not setup.callbacks:
-        step.update = DirectAdam(state.optimizer)
+    """`setup.speed` may come from a stored run, so nothing in it is trusted without its proof."""
+    choices, step, watch = setup.speed, state.step, setup.own_code or bool(setup.callbacks)
+    if choices.get("cuda_graph") and setup.device.type == "cuda":
+        return GraphedStep(step, setup.model, note, watch=watch)
+    if ("kernels_from_step" in choices or choices.get("channels_last")) and setup.device.type == "cpu":
+        step.forward = proved_forward(setup, state, note, step.forward)
+    if type(state.optimizer) in (Adam, AdamW) and choices.get("optimizer"):
+        step.update = DirectAdam(state.optimizer, watch)
     return step

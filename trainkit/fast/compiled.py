@@ -1,11 +1,11 @@
 """Calling a chain's kernels on tensors."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainkit.fast.codegen import Cpu, Library
 
@@ -49,16 +49,23 @@ class Compiled:
 compiled = functools.lru_cache(64)(Compiled)
 
 
-class Fused(nn.Module):
-    """Stands in a trace for a chain of the plain model's own layers, and runs them plainly where no kernel suits."""
+class Fused:
+    """Stands in a graph for a chain of layers, and runs them plainly where no kernel suits."""
 
     def __init__(self, processor: Cpu) -> None:
-        super().__init__()
         self.processor = processor
         self.links: list[Any] = []
         self.kernels: dict[tuple[Any, ...], Compiled | None] = {}
 
-    def forward(self, x: Tensor) -> Tensor:
+    def entry(self) -> Callable[[Tensor], Tensor]:
+        """Itself as a function, for a graph can only call what has a name."""
+
+        def chain(x: Tensor) -> Tensor:
+            return self(x)
+
+        return chain
+
+    def __call__(self, x: Tensor) -> Tensor:
         key = (x.shape, x.dtype, x.requires_grad)
         if key not in self.kernels:
             chain = self.describe(x) if x.dtype == torch.float32 and x.is_cpu and x.numel() else None

@@ -1,10 +1,10 @@
-"""The convolution kernels as a torch module, over the plain model's own Conv2d layers."""
+"""The convolution kernels as a step of a graph, over the plain model's own parameters."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainkit.fast import compiled
 from trainkit.fast.compiled import Compiled, Fused
@@ -15,22 +15,23 @@ LARGEST_KERNEL, WIDEST_IMAGE = 7, 256
 MOST_CHANNEL_PAIRS = 32 * 64  # inputs x outputs. Above this, oneDNN fills its vectors as well.
 
 
-def padding(conv: nn.Conv2d) -> tuple[int, int] | None:
-    if isinstance(conv.padding, tuple):
-        return conv.padding[0], conv.padding[1]
-    high, wide = conv.kernel_size if conv.padding == "same" else (1, 1)
-    return (high // 2, wide // 2) if high % 2 and wide % 2 else None
+class Conv(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    padding: tuple[int, int]
 
 
-def suits(conv: nn.Module) -> bool:
-    return (
-        type(conv) is nn.Conv2d
-        and (conv.stride, conv.dilation, conv.groups, conv.padding_mode) == ((1, 1), (1, 1), 1, "zeros")
-        and padding(conv) is not None
-        and max(conv.kernel_size) <= LARGEST_KERNEL
-        and conv.in_channels * conv.out_channels <= MOST_CHANNEL_PAIRS
-        and conv.weight.dtype == torch.float32
-    )
+def padding(weight: Tensor, given: Any) -> tuple[int, int] | None:
+    """From any form that conv2d takes. None if it differs between two opposite sides."""
+    if isinstance(given, str):
+        high, wide = weight.shape[2:] if given == "same" else (1, 1)
+        return (high // 2, wide // 2) if high % 2 and wide % 2 else None
+    sides = given if isinstance(given, tuple | list) else [given]
+    return (sides[0], sides[-1]) if all(isinstance(side, int) for side in sides) else None
+
+
+def suits(weight: Tensor) -> bool:
+    return max(weight.shape[2:]) <= LARGEST_KERNEL and weight.shape[:2].numel() <= MOST_CHANNEL_PAIRS
 
 
 class ChainFunction(torch.autograd.Function):
@@ -56,7 +57,7 @@ class ChainFunction(torch.autograd.Function):
 class ConvChain(Fused):
     """`max_pool2d(relu(conv(x)), 2)` for each link in turn."""
 
-    links: list[nn.Conv2d]
+    links: list[Conv]
 
     def describe(self, x: Tensor) -> Chain | None:
         if x.ndim != 4 or x.shape[3] > WIDEST_IMAGE:
@@ -64,7 +65,7 @@ class ConvChain(Fused):
         image, blocks = Image(x.shape[1], x.shape[2], x.shape[3]), []
         for conv in self.links:
             outs, channels, high, wide = conv.weight.shape
-            padded = Image(channels, image.height, image.width, padding(conv) or (0, 0))
+            padded = Image(channels, image.height, image.width, conv.padding)
             blocks.append(Block(padded, outs, (high, wide), conv.bias is not None))
             if channels != image.channels or min(blocks[-1].y.height, blocks[-1].y.width) < 1:
                 return None
@@ -77,5 +78,5 @@ class ConvChain(Fused):
 
     def plain(self, x: Tensor) -> Tensor:
         for conv in self.links:
-            x = F.max_pool2d(F.relu(conv(x)), 2)
+            x = F.max_pool2d(F.relu(F.conv2d(x, conv.weight, conv.bias, padding=conv.padding)), 2)
         return x

@@ -1,10 +1,10 @@
-"""The dense kernels as a torch module, over the plain model's own Linear layers."""
+"""The dense kernels as a step of a graph, over the plain model's own parameters."""
 
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainkit.fast import compiled
 from trainkit.fast.codegen import Cpu
@@ -18,14 +18,43 @@ MOST_WEIGHTS, MOST_ROWS = 1 << 18, 2048
 LEAST_WORK = 500_000  # multiply-adds in a forward pass
 
 
+class Affine(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+
 class Link(NamedTuple):
-    linear: nn.Linear
+    linear: Affine
     relu: bool = False
     dropout: float = 0.0
 
 
-def suits(linear: nn.Module) -> bool:
-    return type(linear) is nn.Linear and linear.weight.dtype == torch.float32 and linear.weight.numel() <= MOST_WEIGHTS
+class Gates(NamedTuple):
+    """All that a TableEmbedding's forward reads."""
+
+    slope: Tensor
+    shift: Tensor
+    gate: Tensor
+    owner: Tensor
+
+    @property
+    def numbers(self) -> int:
+        return len(self.slope)
+
+    def suits(self) -> bool:
+        """The kernel works out each output's owner by itself, and has no gradient for the steps."""
+        if self.slope.ndim != 2 or self.slope.shape != self.shift.shape or self.gate.ndim != 1:
+            return False
+        owners = [torch.arange(len(self.gate)), torch.arange(self.numbers).repeat_interleave(self.slope.shape[1])]
+        return (
+            {self.slope.dtype, self.shift.dtype, self.gate.dtype} == {torch.float32}
+            and not any(isinstance(tensor, torch.nn.Parameter) for tensor in (self.slope, self.shift))
+            and self.owner.tolist() == torch.cat(owners).tolist()
+        )
+
+
+def suits(weight: Tensor) -> bool:
+    return weight.ndim == 2 and weight.numel() <= MOST_WEIGHTS
 
 
 class StackFunction(torch.autograd.Function):
@@ -66,11 +95,11 @@ class DenseChain(Fused):
 
     def __init__(self, processor: Cpu) -> None:
         super().__init__(processor)
-        self.before: list[TableEmbedding] = []  # one at most. In a list, it is found faster than a submodule is.
+        self.before: list[Gates] = []  # one at most
 
     def is_worthwhile(self, rows: int) -> bool:
         linears, lanes = [link.linear for link in self.links], self.processor.lanes
-        wide = all(linear.in_features >= lanes for linear in linears)
+        wide = all(linear.weight.shape[1] >= lanes for linear in linears)
         return (
             wide
             and lanes <= 2 * rows <= 2 * MOST_ROWS
@@ -100,8 +129,9 @@ class DenseChain(Fused):
 
     def plain(self, x: Tensor) -> Tensor:
         for module in self.before:
-            x = module(x)
+            x = TableEmbedding.forward(module, x)  # type: ignore[arg-type]
         for linear, relu, dropout in self.links:
-            x = F.relu(linear(x)) if relu else linear(x)
+            x = F.linear(x, linear.weight, linear.bias)
+            x = F.relu(x) if relu else x
             x = F.dropout(x, dropout) if dropout else x
         return x

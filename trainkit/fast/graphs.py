@@ -12,6 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.data.batches import Batch
+from trainkit.fast.adam import has_hooks
+from trainkit.fast.operations import Unproved, first_line
+from trainkit.fast.proof import Proof, has_hook, refusals
 
 if TYPE_CHECKING:
     from trainkit.training.step import Step
@@ -30,8 +33,49 @@ def capture_on_cuda(work: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
     return graph.replay, loss
 
 
+class StepProof:
+    """That the model and the loss are proved graphs on one device, so that a replay leaves out nothing that they do."""
+
+    def __init__(self, step: Step, model: nn.Module, batch: Batch) -> None:
+        self.step, objective = step, step.objective
+        self.x = batch.x.detach().clone()
+        output = torch.full((len(self.x), objective.width), 0.5, dtype=objective.dtype, device=self.x.device)
+        self.for_loss = output.requires_grad_(), torch.zeros_like(output) if objective.one_hot else batch.y.clone()
+        with step.autocast():
+            self.model = self._prove("model", model, self.x)
+        self.loss = self._prove("loss", objective.loss, *self.for_loss)
+        self.tensors = self._tensors()
+
+    def holds(self) -> bool:
+        return self.tensors is not None and self._tensors() == self.tensors
+
+    def _prove(self, name: str, function: Callable[..., Tensor], *arguments: Tensor) -> Proof:
+        try:
+            proof = Proof(function, *arguments)
+            proof.forget_results()
+            if any(device != self.x.device for device, _ in proof.layouts(proof.graph).values()):
+                raise Unproved("a tensor of its is on another device, where a replay would not see it change")
+        except Unproved as reason:
+            raise Unproved(f"of the {name}: {reason}") from None
+        return proof
+
+    def _tensors(self) -> list[Any] | None:
+        """A replay reads the memory that was there at the capture, and runs no hooks."""
+        with self.step.autocast():
+            of_model = self.model.inputs(self.x)
+        of_loss, optimizer = self.loss.inputs(*self.for_loss), self.step.optimizer
+        if of_model is None or of_loss is None or self.step.objective.loss is not self.loss.function:
+            return None
+        tensors = [value for value in (*of_model, *of_loss) if isinstance(value, Tensor)]
+        if has_hooks(optimizer) or any(map(has_hook, tensors)):
+            return None
+        tensors += [value for state in optimizer.state.values() for value in state.values() if torch.is_tensor(value)]
+        return [(tensor.data_ptr(), tensor.requires_grad) for tensor in tensors]
+
+
 @dataclass
 class Captured:
+    proof: StepProof
     replay: Replay
     batches: list[Batch]  # the graph reads and writes these same tensors each time
     loss: Tensor
@@ -48,9 +92,10 @@ class GraphedStep:
         model: nn.Module,
         note: Callable[[str], None],
         capture: Callable[[Callable[[], Tensor]], tuple[Replay, Tensor]] = capture_on_cuda,
+        watch: bool = True,  # whether any code of the user's can run between two steps
     ) -> None:
         self.step, self.model, self.note, self.capture = step, model, note, capture
-        self.device = step.parameters[0].device
+        self.watch, self.device = watch, step.parameters[0].device
         # A graph keeps every Python number as it was. The rate changes, so it lives in a tensor.
         self.rates = [torch.zeros((), device=self.device) for _ in step.optimizer.param_groups]
         self.graphs: dict[Any, Captured] | None = {}  # None once graphs have been given up
@@ -72,6 +117,9 @@ class GraphedStep:
             return self._eager(batches)
         if key not in self.graphs:
             return self._capture_and_check(key, batches)
+        if self.watch and not self.graphs[key].proof.holds():
+            self._give_up("something that the model, the loss or the optimizer reads has changed")
+            return self._eager(batches)
         return self._replay(self.graphs[key], batches)
 
     def _eager(self, batches: Sequence[Batch]) -> Tensor:
@@ -93,20 +141,29 @@ class GraphedStep:
     def _capture_and_check(self, key: Any, batches: Sequence[Batch]) -> Tensor:
         """Takes this step twice from one state, eagerly and from a new graph, and keeps the graph if they agree."""
         assert self.graphs is not None
-        restore = self._snapshot()
+        try:
+            with refusals():
+                proof = StepProof(self.step, self.model, batches[0])
+            if not proof.holds():
+                raise Unproved("the optimizer has a hook")
+        except Unproved as reason:
+            self._give_up(str(reason))
+            return self._eager(batches)
+        restore = self._snapshot([*proof.model.tensors, *proof.loss.tensors])
         expected = [self._eager(batches), *(tensor.detach().clone() for tensor in self._state())]
         try:
             static = [Batch(x.clone(), y.clone(), weight) for x, y, weight in batches]
             replay, loss = self.capture(lambda: self._eager(static))
-            graph = Captured(replay, static, loss, [p.grad for p in self.step.parameters], self.step.unclipped_norm)
+            gradients = [parameter.grad for parameter in self.step.parameters]
+            graph = Captured(proof, replay, static, loss, gradients, self.step.unclipped_norm)
             restore()
             found = [self._replay(graph, batches), *self._state()]
             if all(torch.allclose(a, b, rtol=1e-4, atol=1e-7, equal_nan=True) for a, b in zip(found, expected)):
                 self.graphs[key] = graph
                 return found[0]
             self._give_up("its first replay differed from an eager step")
-        except RuntimeError as error:
-            self._give_up(f"the capture failed: {str(error).splitlines()[0]}")
+        except Exception as error:
+            self._give_up(f"the capture failed: {first_line(error)}")
         restore()
         return self._eager(batches)
 
@@ -119,13 +176,14 @@ class GraphedStep:
         return [
             *self.step.parameters,
             *self.model.buffers(),
+            *self.step.objective.buffers(),
             *(value for value in moments if isinstance(value, Tensor)),
         ]
 
-    def _snapshot(self) -> Callable[[], None]:
+    def _snapshot(self, more: list[Tensor]) -> Callable[[], None]:
         cuda = self.device.type == "cuda"
         generator = torch.cuda.default_generators[self.device.index] if cuda else torch.default_generator
-        random, copies = generator.get_state(), [(tensor, tensor.detach().clone()) for tensor in self._state()]
+        random, copies = generator.get_state(), [(tensor, tensor.detach().clone()) for tensor in self._state() + more]
 
         @torch.no_grad()
         def restore() -> None:

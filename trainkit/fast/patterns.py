@@ -1,173 +1,161 @@
-"""Finds the layers that have kernels in any model that torch.fx can trace, however they are written."""
+"""Rewrites a proved graph: kernels in place of the layers that have them, and channels-last inputs."""
 
-import copy
 import itertools
-import pickle
-import random
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import fx, nn
-from torch.nn.modules import module as modules
+from torch import Tensor, fx
 
 from trainkit.fast import conv, dense
 from trainkit.fast.codegen import Cpu
 from trainkit.fast.compiled import Fused
-from trainkit.fast.conv import ConvChain
-from trainkit.fast.dense import DenseChain, Link
-from trainkit.models.mlp import TableEmbedding
+from trainkit.fast.conv import Conv, ConvChain
+from trainkit.fast.dense import Affine, DenseChain, Gates, Link
+from trainkit.fast.operations import argument, name_of
+from trainkit.models.mlp import GATE_SPEED
 
-HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-RELUS = (F.relu, F.relu_, torch.relu, torch.relu_, "relu", "relu_")
-POOL_ARGUMENTS = ("kernel_size", "stride", "padding", "dilation", "ceil_mode", "return_indices")
+Known = dict[fx.Node, Any]  # what each of the graph's inputs is
 Found = tuple[type[Fused], Any, list[fx.Node]]  # the kind of chain, its new link, and the nodes that this replaces
 
 
-class Tracer(fx.Tracer):
-    proxy_buffer_attributes = True  # or a buffer's update would run once, while tracing, and never again
-
-    def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
-        return type(m) is TableEmbedding or super().is_leaf_module(m, module_qualified_name)
-
-
-def python_state(model: nn.Module) -> list[Any]:
-    """What a trace takes for constant: modes, hooks, and every other attribute that is not a tensor of the model's."""
-    attributes = (item for module in model.modules() for item in vars(module).items())
-    return [(name, _mark(value)) for name, value in attributes if not name.startswith("_tensor_constant")]
+def copied(original: fx.Graph) -> fx.Graph:
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(original, {}))
+    return graph
 
 
-def _mark(value: Any) -> Any:
-    if isinstance(value, dict | list | set):
-        return [*map(_mark, value.values() if isinstance(value, dict) else value)]
-    return value if isinstance(value, int | float | str) else id(value)
+def put_in_kernels(graph: fx.Graph, inputs: Sequence[Any], cpu: Cpu, rows: int) -> list[Fused]:
+    """Returns the chains that would win on batches of `rows`. They hold the very parameters that are in `inputs`.
 
-
-def _random_state() -> bytes:
-    return pickle.dumps([torch.get_rng_state().numpy(), np.random.get_state(), random.getstate()])
-
-
-def is_pure(model: nn.Module) -> bool:
-    """Whether a trace does all that the model's forward does: no hooks, branches on values, or side effects."""
-    if any(getattr(modules, "_global" + hook) for hook in HOOKS):
-        return False
-    if any(getattr(module, hook) or "forward" in vars(module) for module in model.modules() for hook in HOOKS):
-        return False
-    try:
-        double = copy.deepcopy(model)
-        before = python_state(double), _random_state()
-        Tracer().trace(double)
-    except Exception:  # fx raises all kinds, for all kinds of code
-        return False
-    return before == (python_state(double), _random_state())
-
-
-def rewrite(model: nn.Module, cpu: Cpu, rows: int) -> fx.GraphModule | None:
-    """The model in its present mode, with the kernels in place. It shares the layers, and changes none.
-
-    None if no kernel would win on batches of `rows`.
+    Only nodes that follow each other directly become one, so nothing changes its place among the side effects.
     """
-    if 2 * rows < cpu.lanes or not is_pure(model):
-        return None
-    root = copy.copy(model)  # tracing adds its constants to the root
-    traced = fx.GraphModule(root, Tracer().trace(root))
+    if 2 * rows < cpu.lanes:
+        return []
+    places = zip(graph.find_nodes(op="placeholder"), inputs)
+    known = {node: value for node, value in places if isinstance(value, Tensor)}
     chains: dict[fx.Node, Fused] = {}
-    for node in list(traced.graph.nodes):
-        layer = traced.get_submodule(node.target) if node.op == "call_module" and len(node.args) == 1 else None
-        found = layer is not None and (_conv_block(traced, node, layer) or _dense_block(traced, node, layer))
+    for node in list(graph.nodes):
+        found = node.users and node.args and (_conv_block(node, known) or _dense_block(node, known))
         if not found:
             continue
-        (kind, link, nodes), fused = found, node.args[0]
-        # Only a neighbour extends a chain: a dropout must not draw its numbers before another that came first.
-        if not (isinstance(chains.get(fused), kind) and len(fused.users) == 1 and _adjacent([fused, node])):
-            name = f"fused_{len(chains)}"
-            traced.add_submodule(name, chain := kind(cpu))
-            with traced.graph.inserting_before(node):
-                fused = traced.graph.call_module(name, node.args)
+        (kind, link, nodes), fused = found, node.all_input_nodes[0]
+        if not (isinstance(chains.get(fused), kind) and _followers(fused)[1:2] == [node]):
+            chain = kind(cpu)
+            with graph.inserting_before(node):
+                fused = graph.call_function(chain.entry(), (fused,))
             chains[fused] = chain
         chains[fused].links.append(link)
         nodes[-1].replace_all_uses_with(fused)
         for replaced in reversed(nodes):
-            traced.graph.erase_node(replaced)
+            graph.erase_node(replaced)
     for fused, chain in chains.items():
         if isinstance(chain, DenseChain):
-            _take_in_embedding(traced, fused, chain)
-    traced.recompile()
-    wins = any(not isinstance(chain, DenseChain) or chain.is_worthwhile(rows) for chain in chains.values())
-    return traced if wins else None
+            _take_in_embedding(fused, chain, known)
+    return [chain for chain in chains.values() if not isinstance(chain, DenseChain) or chain.is_worthwhile(rows)]
 
 
-def _take_in_embedding(traced: fx.GraphModule, fused: fx.Node, chain: DenseChain) -> None:
-    source: Any = fused.args[0]
-    module = traced.get_submodule(source.target) if source.op == "call_module" else None
-    alone = len(source.users) == len(source.args) == 1
-    if alone and type(module) is TableEmbedding and module.gate.dtype == torch.float32:
-        chain.before.append(module)
-        fused.args = source.args
-        traced.graph.erase_node(source)
+def suits_channels_last(graph: fx.Graph, inputs: Sequence[Any]) -> bool:
+    """In that layout, torch 2.13 corrupts memory in the backward pass of a strided 1x1 convolution of few channels."""
+    known = dict(zip(graph.find_nodes(op="placeholder"), inputs))
+    convs = [node for node in graph.nodes if name_of(node) == "conv2d"]
+    strided = [known.get(argument(n, 1, "weight")) for n in convs if not _is_all(argument(n, 3, "stride", 1), 1)]
+    return bool(convs) and all(w is not None and (w.shape[1] >= 16 or w.shape[2:] != (1, 1)) for w in strided)
+
+
+def put_channels_last(graph: fx.Graph, place: int) -> None:
+    """Only the input at `place` changes its layout, and convolutions pass that on. The weights stay as they are."""
+    places = graph.find_nodes(op="placeholder")
+    with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+        moved = graph.call_function(_channels_last, (places[place],))
+    places[place].replace_all_uses_with(moved, lambda user: user is not moved)
+    for node in graph.find_nodes(op="call_method", target="view"):
+        node.target = "reshape"  # the same values: a proved graph never writes through a shared view
+
+
+def _channels_last(x: Tensor) -> Tensor:
+    return torch.empty_like(x, memory_format=torch.channels_last).copy_(x)
 
 
 def _followers(node: fx.Node) -> list[fx.Node]:
-    """`node` and up to two after it, where nothing else uses the values in between."""
+    """`node` and up to two that come straight after it, where nothing else uses the values in between."""
     nodes = [node]
-    while len(nodes) < 3 and len(nodes[-1].users) == 1:
-        nodes.append(next(iter(nodes[-1].users)))
+    while len(nodes) < 3 and list(nodes[-1].users) == [nodes[-1].next] and nodes[-1].next.args[:1] == (nodes[-1],):
+        nodes.append(nodes[-1].next)
     return nodes
 
 
-def _adjacent(nodes: list[fx.Node]) -> bool:
-    return all(first.next is second for first, second in itertools.pairwise(nodes))
+def _weights(node: fx.Node, known: Known) -> tuple[Tensor, Tensor | None] | None:
+    """A layer's weight and bias, if they are parameters in float32 and not something that the graph computes."""
+    weight, bias = known.get(argument(node, 1, "weight")), argument(node, 2, "bias")
+    tensors = [weight] if bias is None else [weight, known.get(bias)]
+    if weight is None or not all(isinstance(t, torch.nn.Parameter) and t.dtype == torch.float32 for t in tensors):
+        return None
+    return (weight, known.get(bias)) if bias is None or known[bias].shape == weight.shape[:1] else None
 
 
-def _conv_block(traced: fx.GraphModule, node: fx.Node, layer: nn.Module) -> Found | None:
+def _is_all(value: Any, wanted: int) -> bool:
+    return value in (wanted, (wanted,), [wanted], (wanted, wanted), [wanted, wanted])
+
+
+def _conv_block(node: fx.Node, known: Known) -> Found | None:
     """A convolution, then ReLU and pool in either order."""
-    nodes = _followers(node)
-    fits = conv.suits(layer) and {_kind(traced, follower) for follower in nodes[1:]} == {"relu", "pool"}
-    return (ConvChain, layer, nodes) if fits else None
-
-
-def _dense_block(traced: fx.GraphModule, node: fx.Node, layer: Any) -> Found | None:
-    """A linear layer, then maybe ReLU, and then maybe dropout."""
-    nodes = _followers(node)
-    if not dense.suits(layer):
+    weights, nodes = name_of(node) == "conv2d" and _weights(node, known), _followers(node)
+    if not weights or {"pool" if _is_pool(each) else name_of(each) for each in nodes[1:]} != {"relu", "pool"}:
         return None
-    if len(nodes) < 2 or _kind(traced, nodes[1]) != "relu":
-        return DenseChain, Link(layer), nodes[:1]
-    rate = _dropout(traced, nodes[2]) if len(nodes) > 2 and _adjacent(nodes) else None
-    return DenseChain, Link(layer, True, rate or 0.0), nodes[: 2 if rate is None else 3]
+    plain = all(_is_all(argument(node, *place, 1), 1) for place in [(3, "stride"), (5, "dilation"), (6, "groups")])
+    padding = conv.padding(weights[0], argument(node, 4, "padding", 0))
+    return (ConvChain, Conv(*weights, padding), nodes) if plain and padding and conv.suits(weights[0]) else None
 
 
-def _dropout(traced: fx.GraphModule, node: fx.Node) -> float | None:
-    """The share that `node` drops, if it is a dropout."""
-    if node.op == "call_module" and type(module := traced.get_submodule(str(node.target))) is nn.Dropout:
-        rate, training = module.p, module.training
-    elif node.target is F.dropout and len(node.args) == 1:
-        rate, training = node.kwargs["p"], node.kwargs["training"]  # type: ignore[assignment]
-    else:
-        return None
-    return float(rate * training) if isinstance(rate, int | float) and rate < 1 else None
-
-
-def _kind(traced: fx.GraphModule, node: fx.Node) -> str | None:
-    module = traced.get_submodule(str(node.target)) if node.op == "call_module" else None
-    called = node.target if node.op in ("call_function", "call_method") else None
-    if type(module) is nn.ReLU or called in RELUS:
-        return "relu"
-    if type(module) is nn.MaxPool2d:
-        given = {name: getattr(module, name) for name in POOL_ARGUMENTS}
-    elif called in (F.max_pool2d, torch.max_pool2d):
-        given = dict(zip(POOL_ARGUMENTS, node.args[1:])) | dict(node.kwargs)
-    else:
-        return None
-
-    def is_all(name: str, wanted: int) -> bool:
-        return (given.get(name) or wanted) in (wanted, (wanted, wanted), [wanted, wanted])
-
-    plain = (
-        is_all("padding", 0)
-        and is_all("dilation", 1)
-        and not given.get("ceil_mode")
-        and not given.get("return_indices")
+def _is_pool(node: fx.Node) -> bool:
+    return (
+        name_of(node) == "max_pool2d"
+        and _is_all(argument(node, 1, "kernel_size"), 2)
+        and _is_all(argument(node, 2, "stride") or 2, 2)
+        and _is_all(argument(node, 3, "padding", 0), 0)
+        and _is_all(argument(node, 4, "dilation", 1), 1)
+        and not argument(node, 5, "ceil_mode")
+        and not argument(node, 6, "return_indices")
     )
-    return "pool" if plain and is_all("kernel_size", 2) and is_all("stride", 2) else None
+
+
+def _dense_block(node: fx.Node, known: Known) -> Found | None:
+    """A linear layer, then maybe ReLU, and then maybe dropout."""
+    weights, nodes = name_of(node) == "linear" and _weights(node, known), _followers(node)
+    if not weights or not dense.suits(weights[0]):
+        return None
+    if len(nodes) < 2 or name_of(nodes[1]) != "relu":
+        return DenseChain, Link(Affine(*weights)), nodes[:1]
+    rate = dropped_share(nodes[2]) if len(nodes) > 2 else None
+    return DenseChain, Link(Affine(*weights), True, rate or 0.0), nodes[: 2 if rate is None else 3]
+
+
+def dropped_share(node: fx.Node) -> float | None:
+    """The share that `node` drops, if it is a dropout."""
+    if node.target is not torch.nn.functional.dropout:
+        return None
+    rate, training = argument(node, 1, "p", 0.5), argument(node, 2, "training", True)
+    return float(rate * training) if isinstance(rate, int | float) and type(training) is bool and rate < 1 else None
+
+
+def _take_in_embedding(fused: fx.Node, chain: DenseChain, known: Known) -> None:
+    """The eight nodes of a TableEmbedding, if they come just before."""
+    nodes = [*itertools.accumulate(range(8), lambda node, _: node.prev, initial=fused)][:0:-1]
+    names = ["getitem", "addcmul", "tanh", "flatten", "cat", "mul", "index_select", "mul"]
+    if [*map(name_of, nodes)] != names or any(node.kwargs or len(node.users) != 1 for node in nodes):
+        return
+    numbers, line, steps, flat, joined, speeded, spread, product = nodes
+    x, tensors = numbers.args[0], [line.args[2], line.args[0], speeded.args[0], spread.args[-1]]
+    if not all(tensor in known for tensor in tensors):
+        return
+    gates = Gates(*(known[tensor] for tensor in tensors))  # type: ignore[index]
+    if not gates.suits():
+        return
+    wanted = [(x, (slice(None), slice(None, len(gates.slope)), None)), (tensors[1], numbers, tensors[0]), (line,)]
+    wanted += [(steps, 1), ([x, flat], 1), (tensors[2], GATE_SPEED), (speeded, 0, tensors[3]), (joined, spread)]
+    if [node.args for node in (*nodes, fused)] == [*wanted, (product,)]:
+        chain.before.append(gates)
+        fused.args = (x,)
+        for node in reversed(nodes):
+            fused.graph.erase_node(node)
