@@ -13,15 +13,21 @@ from helpers import NOISY, REPO, TINY, assert_identical, customers, scalars, sto
 from torch.utils.flop_counter import FlopCounterMode
 
 import trainkit
-from trainkit.fast import choices, compiled, dynamo
+from trainkit.fast import choices, compiled, dynamo, paths
 from trainkit.fast.adam import DirectAdam
 from trainkit.fast.codegen import this_cpu
+from trainkit.fast.fusing import where_it_suits
 from trainkit.fast.graphs import GraphedStep
 from trainkit.fast.survey import multiply_adds
 from trainkit.models import MLP, LeNet, ResNet
-from trainkit.training import speed
+from trainkit.training import pictures, speed
 
 needs_kernels = pytest.mark.skipif(this_cpu() is None, reason="this CPU has no vector multiply-add")
+
+
+@pytest.fixture(autouse=True)
+def no_pictures(monkeypatch):
+    monkeypatch.setattr(pictures, "draw", lambda *_: None)  # they take most of a small run's time
 
 
 def log(run):
@@ -119,7 +125,7 @@ def kernels_at_once(monkeypatch):
 @pytest.mark.parametrize("job", [("epochs=1",), OWN_JOB])
 def test_a_short_run_captures_and_compiles_nothing(monkeypatch, job):
     write("own.py", OWN)
-    monkeypatch.setattr(choices, "fast_forward", None)
+    monkeypatch.setattr(paths, "fast_forward", None)
     monkeypatch.setattr(compiled, "compiled", None)
     run = train(*job)
     assert chosen(run)["kernels_from_step"] > run.metrics["step"]
@@ -133,6 +139,15 @@ def test_a_global_that_a_callback_moves_is_followed_in_each_run_and_resumes_exac
     torch.testing.assert_close(weights(fast), weights(plain), rtol=1e-4, atol=1e-6)
     assert "training uses the kernels" in log(fast) and log(fast).count("own Python at step 3,") == 1
     assert_identical(trainkit.resume("stopped", quiet=True), fast)
+
+
+@needs_kernels
+@pytest.mark.parametrize("interval", ["step", "epoch"])
+def test_a_global_that_a_schedule_moves_is_followed(kernels_at_once, interval):
+    schedule = "schedule=custom", "schedule._target_=own.Scaling", f"++schedule.interval={interval}"
+    fast, plain = (train(*OWN_JOB, *schedule, "epochs=2", "batch_size=500", f"fast={on}") for on in ("true", "false"))
+    torch.testing.assert_close(weights(fast), weights(plain), rtol=1e-4, atol=1e-6)
+    assert f"own Python at step {1 if interval == 'step' else 3}," in log(fast)
 
 
 @needs_kernels
@@ -177,17 +192,21 @@ def test_a_stored_choice_is_only_a_wish():
     [
         lambda weight, optimizer: setattr(weight, "data", weight.data.t().contiguous().t()),
         lambda weight, optimizer: optimizer.state.clear(),
+        lambda weight, optimizer: optimizer.state.pop(weight),
         lambda weight, optimizer: optimizer.register_step_post_hook(lambda *_: weight.data.mul_(0.5)),
         lambda weight, optimizer: optimizer.add_param_group({"params": [torch.nn.Parameter(torch.ones(3))]}),
     ],
 )
-def test_direct_adam_follows_what_the_users_code_changes(meddle):
+@pytest.mark.parametrize("kind", ["adam", "sgd"])
+def test_a_fused_optimizer_follows_what_the_users_code_changes(meddle, kind):
     found = []
     for fused in (True, None):
         torch.manual_seed(0)
         weight = torch.nn.Parameter(torch.randn(5, 7))
-        optimizer = torch.optim.Adam([weight], lr=0.1, fused=fused)
-        update = DirectAdam(optimizer, watch=True) if fused else optimizer.step
+        make = torch.optim.Adam if kind == "adam" else functools.partial(torch.optim.SGD, momentum=0.9)
+        optimizer = make([weight, torch.nn.Parameter(torch.ones(2))], lr=0.1, fused=fused)
+        update = DirectAdam(optimizer, watch=True) if fused and kind == "adam" else optimizer.step
+        update = where_it_suits(optimizer, update) if fused else update
         for step in range(6):
             if step == 3:
                 meddle(weight, optimizer)
@@ -212,6 +231,11 @@ def test_faster_optimizers_give_the_same_weights(optim):
     runs = [train(*TINY, "precision=64", *optim.split(), f"fast={flag}") for flag in ("true", "false")]
     assert chosen(runs[0])["optimizer"]
     torch.testing.assert_close(*map(weights, runs))
+
+
+def test_nesterovs_momentum_logs_the_plain_gradient_norm():
+    runs = [train(*TINY, "optim=sgd", "++optim.nesterov=true", "log_every=5", f"fast={on}") for on in ("true", "false")]
+    assert scalars(runs[0], "train/grad_norm") == scalars(runs[1], "train/grad_norm") != []
 
 
 def test_channels_last_changes_nothing():

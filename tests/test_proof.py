@@ -15,10 +15,10 @@ from torch import nn
 from torch.nn.utils import parametrize, prune
 
 from trainkit.fast import dense, dynamo, patterns
-from trainkit.fast.choices import evaluating
 from trainkit.fast.codegen import this_cpu
 from trainkit.fast.forward import CHANNELS_LAST, KERNELS, FastForward
 from trainkit.fast.operations import Unproved
+from trainkit.fast.paths import evaluating
 from trainkit.fast.proof import Proof
 from trainkit.models import MLP, SLNN, LeNet, ResNet
 

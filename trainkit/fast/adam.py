@@ -17,22 +17,10 @@ def has_hooks(optimizer: Optimizer) -> bool:
     return any(own) or any(shared)
 
 
-def suits_fusing(optimizer: Optimizer) -> bool:
-    """A fused update walks through memory, and pairs the wrong values if the layouts of its tensors differ."""
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
-                moment = optimizer.state.get(parameter, {}).get("exp_avg", parameter)
-                dense = not gradient.is_sparse and gradient.is_contiguous()
-                if not (dense and parameter.is_contiguous() and moment.is_contiguous()):
-                    return False
-    return True
-
-
 class DirectAdam:
     """Makes the same call that `optimizer.step()` ends in, on the optimizer's own state: the bits are the same.
 
-    `watch` is for runs with the user's own code, which may change a layout, a hook or the state between steps.
+    `watch` is for runs with the user's own code, which may change a hook, the groups or the state between steps.
     """
 
     def __init__(self, optimizer: Optimizer, watch: bool) -> None:
@@ -43,8 +31,6 @@ class DirectAdam:
 
     def __call__(self) -> None:
         optimizer = self.optimizer
-        if self.watch and not suits_fusing(optimizer):
-            return self._unfused()
         group = optimizer.param_groups[0]
         parameters = group["params"]
         gradients = [parameter.grad for parameter in parameters]
@@ -78,13 +64,3 @@ class DirectAdam:
         if len(self.ones) != len(states):
             self.ones = [torch.ones_like(step) for step in lists[-1]]
         return lists
-
-    def _unfused(self) -> None:
-        groups = [group for group in self.optimizer.param_groups if group["fused"]]
-        for group in groups:
-            group["fused"] = False
-        try:
-            self.optimizer.step()
-        finally:
-            for group in groups:
-                group["fused"] = True

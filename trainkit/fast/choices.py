@@ -7,18 +7,17 @@ that a run that is extended has the same bits as one that was longer from the st
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from trainkit.data.batches import Batch
 from trainkit.fast.adam import DirectAdam
+from trainkit.fast.fusing import where_it_suits
 from trainkit.fast.graphs import GraphedStep
 from trainkit.fast.known import is_known
 from trainkit.fast.operations import Unproved
@@ -26,7 +25,6 @@ from trainkit.fast.proof import Proof, refusals
 from trainkit.fast.survey import multiply_adds
 
 if TYPE_CHECKING:
-    from trainkit.fast.forward import FastForward
     from trainkit.training.predictor import Predictor
     from trainkit.training.setup import Setup
     from trainkit.training.state import State
@@ -35,8 +33,6 @@ if TYPE_CHECKING:
 WORK_FOR_A_THREAD = 10_000_000  # in a step. With less, waking another thread costs more than it gives.
 WORK_FOR_A_COMPILE = 1_000_000_000  # On this much, the kernels save about what compiling them takes.
 PREDICTING_FOR_A_COMPILE = 20 * WORK_FOR_A_COMPILE  # In large batches and with no gradients, they save less.
-FEW_ROWS, MOST_ROWS = 4, 2048  # to try a model on
-Forward = Callable[[Tensor], Tensor]
 
 
 def choose(setup: Setup, cores: int) -> dict[str, Any]:
@@ -79,6 +75,7 @@ def wishes_for(predictor: Predictor, rows: int) -> list[str]:
     from trainkit.fast import conv, dense
     from trainkit.fast.codegen import this_cpu
     from trainkit.fast.forward import CHANNELS_LAST, KERNELS, rewrite
+    from trainkit.fast.paths import sample
 
     model, weights = predictor.model, [p for p in predictor.model.parameters() if not is_lazy(p)]
     filters = [weight for weight in weights if weight.ndim == 4]
@@ -93,13 +90,6 @@ def wishes_for(predictor: Predictor, rows: int) -> list[str]:
     return wishes
 
 
-def sample(predictor: Predictor, rows: int) -> Tensor:
-    """A made-up batch, since reading a real one could run the user's Dataset. As indices, its values are all 0."""
-    description = predictor.description
-    x = predictor.inputs(torch.from_numpy(np.zeros((rows, *description.raw_shape), description.raw_dtype)))
-    return x.copy_(torch.rand(x.shape, generator=torch.Generator().manual_seed(0))) if x.is_floating_point() else x
-
-
 def optimizer_options(setup: Setup) -> dict[str, Any]:
     maker: Any = setup.make_optimizer
     kind, device = maker.func, setup.device.type
@@ -107,83 +97,10 @@ def optimizer_options(setup: Setup) -> dict[str, Any]:
         return {}
     if kind in (Adam, AdamW):
         return {"fused": True} | ({"capturable": True} if device == "cuda" else {})
-    return {"fused": True} if kind is SGD and device == "cuda" else {"foreach": True} if kind in (SGD, RMSprop) else {}
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Sets the flags directly: the model's own `train` may do more, and must be called no more often than it is."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        for module, _ in modes:
-            module.training = False
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-def fast_forward(predictor: Predictor, wishes: list[str], rows: int) -> FastForward:
-    from trainkit.fast.forward import KERNELS, FastForward
-
-    with refusals(), predictor.autocast():
-        x = sample(predictor, min(rows, MOST_ROWS if KERNELS in wishes else FEW_ROWS))
-        return FastForward(predictor.model, x, wishes, rows)
-
-
-def proved_forward(setup: Setup, state: State, note: Callable[[str], None], plain: Forward) -> Forward:
-    """Proves the model as it was built, and never again. Whenever it differs from that, `plain` runs.
-
-    So a step's path follows from the model's state at that step. It would not with new captures up to some limit, as
-    a resume does not know how many came before it.
-    """
-    from pytorch_lightning.utilities.model_helpers import is_overridden
-
-    from trainkit.fast.forward import CHANNELS_LAST, KERNELS
-
-    choices, predictor, progress = setup.speed, setup.predictor, state.progress
-    wishes = [KERNELS] * ("kernels_from_step" in choices) + [CHANNELS_LAST] * bool(choices.get("channels_last"))
-    first_step = choices.get("kernels_from_step", choices.get("channels_last_from_step", 0))
-    if setup.epochs * math.ceil(len(setup.data.splits["train"]) / setup.batch_size / setup.accumulate) < first_step:
-        return plain
-    # This hook is given the loss with its graph, and may take second derivatives. The kernels have none.
-    if KERNELS in wishes and any(is_overridden("on_before_backward", callback) for callback in setup.callbacks):
-        note("training runs the model's own Python, because a callback has on_before_backward")
-        return plain
-    paths: dict[bool, FastForward] = {}  # by whether gradients are on
-    names, told = {True: "training", False: "validation"}, set()
-
-    def prove(rows: int) -> None:
-        name = names[torch.is_grad_enabled()]
-        try:
-            if any(type(m).set_extra_state is not nn.Module.set_extra_state for m in setup.model.modules()):
-                raise Unproved("it has extra state, so a resume would prove another model")
-            path = paths[torch.is_grad_enabled()] = fast_forward(predictor, wishes, rows)
-            note(f"{name} uses {' and '.join(path.uses)} from step {first_step}")
-        except Unproved as reason:
-            note(f"{name} runs the model's own Python, because {reason}")
-
-    prove(math.ceil(setup.batch_size / setup.processes))
-    if "val" in setup.data.splits:
-        with evaluating(setup.model):
-            prove(predictor.scoring_rows)
-
-    def forward(x: Tensor) -> Tensor:
-        training = torch.is_grad_enabled()
-        if training in paths and progress.step >= first_step:
-            if (output := paths[training](x)) is not None:
-                return output
-            proof = paths[training].proof
-            if training not in told and proof.inputs(*proof.arguments) is None:  # else it is just an odd batch
-                told.add(training)
-                note(
-                    f"{names[training]} runs the model's own Python at step {progress.step}, and at any later one "
-                    "like it, because something that forward reads is not as it was at the start"
-                )
-        return plain(x)
-
-    return forward
+    if kind is SGD and device == "cuda":
+        return {"fused": True}
+    # With Nesterov's momentum, foreach writes over the gradients, which are logged afterwards.
+    return {"foreach": True} if kind in (SGD, RMSprop) and not maker.keywords.get("nesterov") else {}
 
 
 def for_predicting(predictor: Predictor, rows: int) -> nn.Module:
@@ -195,6 +112,7 @@ def for_predicting(predictor: Predictor, rows: int) -> nn.Module:
     if (predictor.device.type, predictor.precision) != ("cpu", "32") or least_work < PREDICTING_FOR_A_COMPILE:
         return model
     from trainkit.fast.forward import KERNELS, Fallback
+    from trainkit.fast.paths import evaluating, fast_forward
 
     with suppress(Unproved), evaluating(model):
         if KERNELS in wishes_for(predictor, predictor.scoring_rows):
@@ -205,10 +123,14 @@ def for_predicting(predictor: Predictor, rows: int) -> nn.Module:
 def speed_up(setup: Setup, state: State, note: Callable[[str], None]) -> Callable[[Sequence[Batch]], Tensor]:
     """`setup.speed` may come from a stored run, so nothing in it is trusted without its proof."""
     choices, step, watch = setup.speed, state.step, setup.own_code or bool(setup.callbacks)
-    if choices.get("cuda_graph") and setup.device.type == "cuda":
-        return GraphedStep(step, setup.model, note, watch=watch)
-    if ("kernels_from_step" in choices or choices.get("channels_last")) and setup.device.type == "cpu":
-        step.forward = proved_forward(setup, state, note, step.forward)
-    if type(state.optimizer) in (Adam, AdamW) and choices.get("optimizer"):
+    fused = choices.get("optimizer", {}).get("fused")
+    graphed = choices.get("cuda_graph") and setup.device.type == "cuda"
+    if fused and not graphed and type(state.optimizer) in (Adam, AdamW):
         step.update = DirectAdam(state.optimizer, watch)
-    return step
+    if fused and watch:
+        step.update = where_it_suits(state.optimizer, step.update)
+    if ("kernels_from_step" in choices or choices.get("channels_last")) and setup.device.type == "cpu":
+        from trainkit.fast.paths import proved_forward
+
+        step.forward = proved_forward(setup, state, note, step.forward)
+    return GraphedStep(step, setup.model, note, watch=watch) if graphed else step

@@ -59,17 +59,33 @@ class FastForward:
         lost = [place for place, (old, new) in enumerate(nodes) if len(new.users) < len(old.users)]
         self.places = [place for place in lost if self.proof.is_state(self.proof.examples[place])]
         self.held = [self.proof.examples[place] for place in self.places]
-        self.proof.forget_results()
+        self.places_of_x = [place for place, value in enumerate(self.proof.examples) if value is x]
+        self.inputs: list[Any] | None = None  # of the last call
+        self.form: Any = None
 
-    def __call__(self, x: Tensor) -> Tensor | None:
-        """None while the model or its input is not what was proved."""
-        inputs = self.proof.inputs(x.contiguous() if self.any_layout else x)
-        if inputs is None:
+    def __call__(self, x: Tensor, undisturbed: bool = False) -> Tensor | None:
+        """None while the model or its input is not what was proved.
+
+        `undisturbed` vouches that no code of the user's has run since the last call. That spares the guards, which
+        take a tenth of a small model's step.
+        """
+        x = x.contiguous() if self.any_layout else x
+        form = x.shape, x.stride(), x.dtype
+        if self.inputs is None or not undisturbed or form != self.form:
+            self.inputs, self.form = self._fetch(x), form
+        if self.inputs is None:
+            return None
+        for place in self.places_of_x:
+            self.inputs[place] = x
+        return self.run(*self.inputs)
+
+    def _fetch(self, x: Tensor) -> list[Any] | None:
+        if (inputs := self.proof.inputs(x)) is None:
             return None
         held = [inputs[place] for place in self.places]
         if not all(map(operator.is_, held, self.held)):
             self.run, self.held = runnable(rewrite(self.proof, inputs, self.uses, self.rows).graph), held
-        return self.run(*inputs)
+        return list(inputs)
 
     def _check(self, rewritten: Rewritten) -> None:
         if not rewritten.uses:

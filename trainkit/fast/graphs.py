@@ -52,7 +52,6 @@ class StepProof:
     def _prove(self, name: str, function: Callable[..., Tensor], *arguments: Tensor) -> Proof:
         try:
             proof = Proof(function, *arguments)
-            proof.forget_results()
             if any(device != self.x.device for device, _ in proof.layouts(proof.graph).values()):
                 raise Unproved("a tensor of its is on another device, where a replay would not see it change")
         except Unproved as reason:

@@ -20,7 +20,7 @@ from trainkit.fast.operations import Unproved, first_line, understand
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # How far outputs and gradients may be off, as shares of their norms. In another order of summing, a value that is
 # nearly zero or nearly tied can take the other side of a ReLU or a pool, and its whole gradient with it.
-SAME, REORDERED, REORDERED_IN_16_BITS = (1e-5, 1e-4), (1e-3, 0.05), (0.03, 0.3)
+SAME, REORDERED = (1e-5, 1e-4), (1e-3, 0.05)
 Results = tuple[list[Tensor], list[Tensor | None], list[Tensor]]  # values, gradients, the generators' states
 
 
@@ -46,8 +46,7 @@ class Proof:
             places = zip(self.graph.find_nodes(op="placeholder"), self.examples)
             buffers = {id(buffer) for module in modules for buffer in module.buffers(recurse=False)}
             understand(self.graph, {node for node, value in places if id(value) in buffers})
-            self.expected = self._results(lambda: function(*arguments))
-            self.check(self.graph, "its graph", SAME)
+            _compare("its graph", self._results_of(self.graph), self._results(lambda: function(*arguments)), *SAME)
 
     def inputs(self, *arguments: Tensor) -> Sequence[Any] | None:
         """What to call the graph with now. None while anything that the proof rests on is not as it was."""
@@ -56,23 +55,11 @@ class Proof:
         except Exception:  # a callback may have deleted or replaced anything
             return None
 
-    def check(self, graph: fx.Graph, name: str, tolerances: tuple[float, float] | None = None) -> None:
-        """Raises unless `graph` gives the outputs, gradients, buffers and random draws that the code itself gave."""
-        with refusals():
-            run = runnable(graph)
-            values, gradients, generators = self._results(lambda: run(*self.examples))
-            low = torch.is_autocast_enabled(self.arguments[0].device.type)
-            for_values, for_gradients = tolerances or (REORDERED_IN_16_BITS if low else REORDERED)
-            if not all(map(torch.equal, generators, self.expected[2])):
-                raise Unproved(f"{name} drew other random numbers")
-            if not all(_close([found], [wanted], for_values) for found, wanted in zip(values, self.expected[0])):
-                raise Unproved(f"{name} gave other outputs")
-            if not _close(gradients, self.expected[1], for_gradients):
-                raise Unproved(f"{name} gave other gradients")
-
-    def forget_results(self) -> None:
-        """Frees the gradients that `check` compares with, which are as large as the model."""
-        del self.expected
+    def check(self, rewritten: fx.Graph, name: str) -> None:
+        """Raises unless it gives the proved graph's outputs, gradients, buffers and random draws."""
+        # Without autocast, whose rounding is too coarse to tell from an error.
+        with refusals(), torch.autocast(self.arguments[0].device.type, enabled=False):
+            _compare(name, self._results_of(rewritten), self._results_of(self.graph), *REORDERED)
 
     def layouts(self, graph: fx.Graph) -> dict[fx.Node, tuple[torch.device, list[int]]]:
         """Where each node's tensor lies in one pass: its device, and the strides of its axes that are longer than 1."""
@@ -114,6 +101,9 @@ class Proof:
     def is_state(self, value: object) -> bool:
         return isinstance(value, Tensor) and not any(value is argument for argument in self.arguments)
 
+    def _results_of(self, graph: fx.Graph) -> Results:
+        return self._results(lambda: runnable(graph)(*self.examples))
+
     def _results(self, run: Callable[[], Any]) -> Results:
         device = self.arguments[0].device
         with trial(self.tensors, device):
@@ -128,6 +118,15 @@ class Proof:
                 gradients = torch.autograd.grad(output, leaves, direction, allow_unused=True)
             state = [tensor.detach().clone() for tensor in self.tensors if not isinstance(tensor, nn.Parameter)]
             return [output.detach(), *state], list(gradients), generators
+
+
+def _compare(name: str, found: Results, wanted: Results, for_values: float, for_gradients: float) -> None:
+    if not all(map(torch.equal, found[2], wanted[2])):
+        raise Unproved(f"{name} drew other random numbers")
+    if not all(_close([one], [other], for_values) for one, other in zip(found[0], wanted[0])):
+        raise Unproved(f"{name} gave other outputs")
+    if not _close(found[1], wanted[1], for_gradients):
+        raise Unproved(f"{name} gave other gradients")
 
 
 def runnable(graph: fx.Graph) -> Callable[..., Tensor]:

@@ -15,7 +15,7 @@ def multiply_adds(model: nn.Module, in_shape: Sequence[int]) -> int:
     sides = latest = list(in_shape[1:])
     sides_by_channels, in_convolutions, elsewhere = {in_shape[0]: sides} if in_shape else {}, 0, 0
     for module in model.modules():
-        weights = sum(p.numel() for p in module.parameters(recurse=False) if not is_lazy(p))
+        weights = sum(p.numel() for p in module.parameters(recurse=False) if not is_lazy(p) and p.ndim > 1)
         if not isinstance(module, _ConvNd):
             elsewhere += weights
             continue
@@ -27,9 +27,10 @@ def multiply_adds(model: nn.Module, in_shape: Sequence[int]) -> int:
     # Other layers use each weight once for each step of a sequence, or each patch or line of an image.
     over_tokens = any(isinstance(module, OVER_TOKENS) for module in model.modules())
     if in_convolutions:
-        return in_convolutions + elsewhere * (math.prod(latest) if over_tokens else 1)
-    steps = in_shape[-2] if len(in_shape) == 2 or (over_tokens and len(in_shape) > 2) else 1
-    return max(elsewhere * steps, 1)
+        steps = math.prod(latest) if over_tokens else 1
+    else:
+        steps = in_shape[-2] if len(in_shape) == 2 or (over_tokens and len(in_shape) > 2) else 1
+    return max(in_convolutions + elsewhere * steps, sum(p.numel() for p in model.parameters() if not is_lazy(p)), 1)
 
 
 def _after(conv: _ConvNd, sides: list[int]) -> list[int]:

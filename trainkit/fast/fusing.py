@@ -1,0 +1,38 @@
+"""Keeps a fused optimizer from the steps that it would get wrong. Only the user's own code can bring one about."""
+
+from collections.abc import Callable
+
+from torch.optim import Optimizer
+
+
+def suits_fusing(optimizer: Optimizer) -> bool:
+    """A fused update walks through memory, and pairs the wrong values if the layouts of its tensors differ."""
+    for group in optimizer.param_groups:
+        begun = set()  # fused SGD starts the momentum of all parameters at once, or of none
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                state = optimizer.state.get(parameter, {})
+                moment = state.get("exp_avg", state.get("momentum_buffer"))
+                begun.add(moment is not None)
+                dense = not gradient.is_sparse and gradient.is_contiguous() and parameter.is_contiguous()
+                if not dense or not (moment is None or moment.is_contiguous()):
+                    return False
+        if len(begun) > 1:
+            return False
+    return True
+
+
+def where_it_suits(optimizer: Optimizer, fused_update: Callable[[], object]) -> Callable[[], object]:
+    def update() -> object:
+        if suits_fusing(optimizer):
+            return fused_update()
+        groups = [group for group in optimizer.param_groups if group["fused"]]
+        for group in groups:
+            group["fused"] = False
+        try:
+            return optimizer.step()
+        finally:
+            for group in groups:
+                group["fused"] = True
+
+    return update
