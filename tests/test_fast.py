@@ -18,6 +18,7 @@ from trainkit.fast.adam import DirectAdam
 from trainkit.fast.codegen import this_cpu
 from trainkit.fast.fusing import where_it_suits
 from trainkit.fast.graphs import GraphedStep
+from trainkit.fast.proof import Proof
 from trainkit.fast.survey import multiply_adds
 from trainkit.models import MLP, LeNet, ResNet
 from trainkit.training import pictures, speed
@@ -151,6 +152,16 @@ def test_a_global_that_a_schedule_moves_is_followed(kernels_at_once, interval):
 
 
 @needs_kernels
+def test_the_guards_are_checked_only_where_the_users_code_can_have_run(kernels_at_once, monkeypatch):
+    training, original = [], Proof.inputs
+    monkeypatch.setattr(
+        Proof, "inputs", lambda proof, x: training.append(torch.is_grad_enabled()) or original(proof, x)
+    )
+    train(*OWN_JOB, "epochs=2", "schedule=cosine")
+    assert sum(training) == 4  # each epoch's first batch, and its short last one
+
+
+@needs_kernels
 def test_a_stored_model_predicts_on_the_kernels_without_importing_the_folders_file(kernels_at_once, monkeypatch):
     run, x = train(*OWN_JOB), torch.randint(255, (100, 1, 8, 8), dtype=torch.uint8).numpy()
     with monkeypatch.context() as patch:
@@ -205,8 +216,8 @@ def test_a_fused_optimizer_follows_what_the_users_code_changes(meddle, kind):
         weight = torch.nn.Parameter(torch.randn(5, 7))
         make = torch.optim.Adam if kind == "adam" else functools.partial(torch.optim.SGD, momentum=0.9)
         optimizer = make([weight, torch.nn.Parameter(torch.ones(2))], lr=0.1, fused=fused)
-        update = DirectAdam(optimizer, watch=True) if fused and kind == "adam" else optimizer.step
-        update = where_it_suits(optimizer, update) if fused else update
+        update = DirectAdam(optimizer) if fused and kind == "adam" else optimizer.step
+        update = where_it_suits(optimizer, update, set()) if fused else update
         for step in range(6):
             if step == 3:
                 meddle(weight, optimizer)

@@ -18,13 +18,10 @@ def has_hooks(optimizer: Optimizer) -> bool:
 
 
 class DirectAdam:
-    """Makes the same call that `optimizer.step()` ends in, on the optimizer's own state: the bits are the same.
+    """Makes the same call that `optimizer.step()` ends in, on the optimizer's own state: the bits are the same."""
 
-    `watch` is for runs with the user's own code, which may change a hook, the groups or the state between steps.
-    """
-
-    def __init__(self, optimizer: Optimizer, watch: bool) -> None:
-        self.optimizer, self.watch = optimizer, watch
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.optimizer = optimizer
         self.direct = hasattr(torch, "_fused_adamw_") and "decoupled_weight_decay" in optimizer.defaults
         self.ones: list[Tensor] = []  # adding a Python 1 would make a tensor of it for each parameter
         self.lists: list[Any] | None = None
@@ -34,7 +31,7 @@ class DirectAdam:
         group = optimizer.param_groups[0]
         parameters = group["params"]
         gradients = [parameter.grad for parameter in parameters]
-        if self.watch or self.lists is None:
+        if self.lists is None:
             self.lists = self._gather()
         if self.lists is None or any(gradient is None for gradient in gradients):
             optimizer.step()
@@ -53,6 +50,10 @@ class DirectAdam:
                 amsgrad=group["amsgrad"],
                 maximize=group["maximize"],
             )
+
+    def forget(self) -> None:
+        """For when the user's code may have changed a hook, the groups or the state."""
+        self.lists = None
 
     def _gather(self) -> list[Any] | None:
         """The moments and step counts. None until a step has made them, or if one call is not the whole step."""

@@ -125,12 +125,13 @@ def speed_up(setup: Setup, state: State, note: Callable[[str], None]) -> Callabl
     choices, step, watch = setup.speed, state.step, setup.own_code or bool(setup.callbacks)
     fused = choices.get("optimizer", {}).get("fused")
     graphed = choices.get("cuda_graph") and setup.device.type == "cuda"
+    calm: set[bool] = set()
     if fused and not graphed and type(state.optimizer) in (Adam, AdamW):
-        step.update = DirectAdam(state.optimizer, watch)
+        step.update = DirectAdam(state.optimizer)
     if fused and watch:
-        step.update = where_it_suits(state.optimizer, step.update)
+        step.update = where_it_suits(state.optimizer, step.update, calm)
     if ("kernels_from_step" in choices or choices.get("channels_last")) and setup.device.type == "cpu":
         from trainkit.fast.paths import proved_forward
 
-        step.forward = proved_forward(setup, state, note, step.forward)
+        step.forward = proved_forward(setup, state, note, step.forward, calm)
     return GraphedStep(step, setup.model, note, watch=watch) if graphed else step

@@ -4,6 +4,8 @@ from collections.abc import Callable
 
 from torch.optim import Optimizer
 
+from trainkit.fast.adam import DirectAdam
+
 
 def suits_fusing(optimizer: Optimizer) -> bool:
     """A fused update walks through memory, and pairs the wrong values if the layouts of its tensors differ."""
@@ -22,9 +24,18 @@ def suits_fusing(optimizer: Optimizer) -> bool:
     return True
 
 
-def where_it_suits(optimizer: Optimizer, fused_update: Callable[[], object]) -> Callable[[], object]:
+def where_it_suits(optimizer: Optimizer, fused_update: Callable[[], object], calm: set[bool]) -> Callable[[], object]:
+    """A forward pass may add to `calm` whether it ran with no code of the user's since the one before."""
+    suits = False
+
     def update() -> object:
-        if suits_fusing(optimizer):
+        nonlocal suits
+        if calm != {True} or not suits:
+            suits = suits_fusing(optimizer)
+            if isinstance(fused_update, DirectAdam):
+                fused_update.forget()
+        calm.clear()
+        if suits:
             return fused_update()
         groups = [group for group in optimizer.param_groups if group["fused"]]
         for group in groups:

@@ -59,21 +59,22 @@ def epochs_run_no_own_code(setup: Setup, state: State) -> bool:
     if setup.step_by_step or setup.trainer or type(setup.data.splits["train"]) is not Split:
         return False
     parts = [state.optimizer, *[state.schedule] * setup.schedule_by_step]
-    with_functions = ("lr_lambdas", "_schedulers", "_scale_fn_custom")  # torch's schedules that may call the user's
+    code = [*map(type, parts), *(function for part in parts for function in getattr(part, "lr_lambdas", ()))]
+    nested = ("_schedulers", "_scale_fn_custom")  # where other schedules of torch's keep what may be the user's
     return not setup.own_code or (
-        all(type(part).__module__.startswith("torch.optim.") for part in parts)
-        and not any(hasattr(part, name) for part in parts for name in with_functions)
+        all(str(getattr(each, "__module__", "")).startswith(("torch.optim.", "trainkit.")) for each in code)
+        and not any(hasattr(part, name) for part in parts for name in nested)
         and not has_hooks(state.optimizer)
         and is_known(loss := setup.predictor.objective.loss)
         and not any(getattr(loss, name) for name in HOOKS)
     )
 
 
-def proved_forward(setup: Setup, state: State, note: Callable[[str], None], plain: Forward) -> Forward:
+def proved_forward(setup: Setup, state: State, note: Callable[[str], None], plain: Forward, calm: set[bool]) -> Forward:
     """Proves the model as it was built, and never again. Whenever it differs from that, `plain` runs.
 
     So a step's path follows from the model's state at that step. It would not with new captures up to some limit, as
-    a resume does not know how many came before it.
+    a resume does not know how many came before it. Each pass adds to `calm` whether it was free of the user's code.
     """
     from pytorch_lightning.utilities.model_helpers import is_overridden
 
@@ -114,6 +115,7 @@ def proved_forward(setup: Setup, state: State, note: Callable[[str], None], plai
             if training and not undisturbed and epochs_run_no_own_code(setup, state):
                 undisturbed_in = progress.epoch
             if (output := paths[training](x, undisturbed)) is not None:
+                calm.add(undisturbed)
                 return output
             proof = paths[training].proof
             if training not in told and proof.inputs(*proof.arguments) is None:  # else it is just an odd batch
@@ -122,6 +124,7 @@ def proved_forward(setup: Setup, state: State, note: Callable[[str], None], plai
                     f"{names[training]} runs the model's own Python at step {progress.step}, and at any later one "
                     "like it, because something that forward reads is not as it was at the start"
                 )
+        calm.add(False)
         return plain(x)
 
     return forward
