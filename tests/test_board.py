@@ -66,5 +66,5 @@ def test_the_dashboard_shows_runs_and_a_sweep(cli):
         assert "Choose another with --port" in cli("board", "--port", urllib.parse.urlparse(url).port)[2]
     finally:
         server.send_signal(signal.SIGINT)
-        err = server.communicate()[1]
+        err = server.communicate(timeout=30)[1]
     assert (server.returncode, len(err.splitlines())) == (130, 1)

@@ -34,4 +34,4 @@ def main(arguments: list[str]) -> None:
     print(url, flush=True)
     console.say("TensorBoard is serving at that address. Ctrl-C stops it.")
     while True:
-        time.sleep(3600)
+        time.sleep(0.2)  # a Ctrl-C that lands on another thread does not wake this one
