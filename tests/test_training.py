@@ -145,6 +145,26 @@ def test_a_model_in_eval_mode_trains_in_training_mode_but_for_its_frozen_parts()
     assert [weights(runs[1])[f"{name}.num_batches_tracked"] for name in ("0.1", "1.0")] == [0, 46]
 
 
+def test_a_model_may_change_its_input_in_place_but_not_leave_a_lazy_layer_unused():
+    write(
+        "net.py",
+        """
+        import torch
+
+        class Net(torch.nn.Linear):
+            def __init__(self, in_place, spare=False):
+                super().__init__(64, 10)
+                self.in_place, self.position = in_place, torch.nn.Parameter(torch.zeros(8))
+                self.spare = torch.nn.LazyLinear(3) if spare else None
+            def forward(self, x):
+                return super().forward((x.add_(self.position) if self.in_place else x + self.position).flatten(1))
+        """,
+    )
+    common = "data.size=8", "epochs=1", "accumulate=2", "model._target_=net.Net"
+    assert "lazy layer spare is never called" in refused(*common, "model.in_place=true", "model.spare=true")
+    assert_identical(*(train(*common, f"model.in_place={flag}") for flag in ("true", "false")))
+
+
 def test_the_same_seed_gives_the_same_weights():
     first = train(*NOISY, "epochs=1", "seed=0")
     torch.rand(3)

@@ -1,6 +1,5 @@
 """The same verbs as the command line, for scripts and notebooks."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -95,18 +94,10 @@ class Run:
 
     def export(self, path: str | Path | None = None, format: str | None = None) -> Path:
         """Writes a standalone model, `onnx` or `pt2`, and checks it against this one."""
-        target = outputs.for_export(path, self._folder) if path else None
         with slow_imports():  # the exporters import much as they go
             from trainkit.jobs.export import export
 
-            with self._trained.code.importable():
-                if not path or not target:
-                    return export(self._trained, None, format)
-                with tempfile.TemporaryDirectory() as scratch:
-                    content = export(self._trained, Path(scratch, f"model{Path(path).suffix}"), format).read_bytes()
-        with target as file:
-            file.write(content)
-        return Path(path).expanduser()
+            return export(self._trained, path, format)
 
 
 @dataclass

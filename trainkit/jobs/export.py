@@ -14,9 +14,10 @@ from torch import Tensor, nn
 from trainkit.data.description import Description
 from trainkit.data.preprocess import Preprocess
 from trainkit.errors import Mistake, RunFailed, import_extra, suggest
-from trainkit.files import write
+from trainkit.files import replacing
 from trainkit.jobs.metadata import metadata
 from trainkit.jobs.trained import Trained
+from trainkit.runs import outputs
 from trainkit.training.isolation import isolated
 from trainkit.training.predictor import Predictor
 
@@ -43,12 +44,14 @@ def export(trained: Trained, path: str | Path | None, format: str | None) -> Pat
     if format == "onnx":
         for package in ("onnx", "onnxscript", "onnxruntime"):
             import_extra(package, "onnx")
+    target = Path(path).expanduser() if path else trained.folder.path / f"model.{format}"
+    output = outputs.for_export(target, trained.folder) if path else replacing(target, Mistake)
     original, description = trained.plain(), trained.description
     # onnxruntime has no float64 convolution.
     module = Standalone(trained.plain(), torch.float32 if format == "onnx" else original.dtype).eval()
     reference = Standalone(original, original.dtype).eval()
     dtype = module.preprocess.center.dtype if description.center or "int" not in description.raw_dtype else torch.long
-    with isolated(), torch.no_grad():
+    with isolated(), trained.code.importable(), torch.no_grad():
         try:
             # The exporters print their progress, and a failed trace in full.
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
@@ -64,8 +67,8 @@ def export(trained: Trained, path: str | Path | None, format: str | None) -> Pat
             unit = np.array(description.target_scale or 1) + np.abs(expected - np.array(description.target_center or 0))
             if answer.shape != expected.shape or not (np.abs(answer - expected) <= 2e-3 * unit).all():
                 raise RunFailed(f"the {format} model does not give the original's answers at batch size {len(x)}.")
-    target = Path(path).expanduser() if path else trained.folder.path / f"model.{format}"
-    write(target, content, Mistake)
+    with output as file:
+        file.write(content)
     return target
 
 

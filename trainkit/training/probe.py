@@ -35,6 +35,10 @@ def probe(setup: Setup, rows: int) -> float:
             f"the model does not fit inputs of shape {tuple(x.shape)}{where}: {error}. "
             "A constructor that takes in_shape or in_features is given the data's sizes."
         ) from None
+    if unused := [name for name, p in model.named_parameters() if torch.nn.parameter.is_lazy(p)]:
+        raise Mistake(
+            f"the model's lazy layer {unused[0].rpartition('.')[0]} is never called, and so has no size. Remove it."
+        )
     loss = predictor.objective(output, y)
     if not isinstance(loss, torch.Tensor) or loss.ndim:
         raise Mistake(f"loss '{predictor.objective.name}' must give one number for a batch, as reduction=mean does.")
