@@ -6,6 +6,7 @@ import io
 import itertools
 import textwrap
 import time
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -93,7 +94,8 @@ class Board(Logger):
     def log_model(self, model: nn.Module, x: Tensor) -> str | None:
         """Adds the model's graph, or returns why that cannot be done."""
         try:
-            with contextlib.redirect_stdout(io.StringIO()):  # torch prints the error as well as raising it
+            # torch prints the error as well as raising it, and warns of all that a trace would get wrong.
+            with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
                 self.experiment.add_graph(copy.deepcopy(model).eval(), x)
         except Exception as error:  # a model that cannot be traced still trains
             return str(error).partition("\n")[0]

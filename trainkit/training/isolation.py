@@ -5,20 +5,36 @@ import os
 import random
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
 import torch
 
-# Whose warnings are hidden. A library often blames its caller, hence trainkit and the standard modules.
-LIBRARIES = r"(torch\w*|\w*lightning\w*|tensorboard|matplotlib|onnx\w*|trainkit|copyreg|contextlib)(\.|$)"
-LOGGERS = ("pytorch_lightning", "lightning_fabric", "lightning.pytorch.utilities.rank_zero", "torch.onnx", "matplotlib")
+# How the warnings start that a user need not see. Any other is shown.
+HARMLESS = (
+    r"`isinstance\(treespec, LeafSpec\)`",  # Lightning, of itself
+    r"The number of training batches \(\d+\) is smaller than the logging interval",  # its batches are chunks
+    "Total length of `list` across ranks is zero",  # there is no validation split
+    r"Found \d+ module\(s\) in eval mode",  # frozen parts keep their mode
+    "(GPU|MPS|TPU) available but not used",  # the header names the device
+    "The `srun` command is available on your system but is not used",
+    r"Detected call of `lr_scheduler\.step\(\)` before",  # a resume replays the schedule
+    "This instance was constructed with capturable=True",  # the steps before a CUDA graph
+    "Synchronization debug mode is a prototype",
+    "Attempting to run cuBLAS, but there was no current CUDA context",
+    r"Glyph \d+ .* missing from",  # a class's name, in a picture
+)
+# Lightning's adverts are below its warnings. The other two warn of fonts, and of torchvision being absent.
+LOGGERS = dict.fromkeys(
+    ["pytorch_lightning", "lightning_fabric", "lightning.pytorch.utilities.rank_zero"], logging.WARNING
+)
+LOGGERS |= dict.fromkeys(["torch.onnx", "matplotlib"], logging.ERROR)
 
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Silences the libraries, and afterwards puts back every global setting and random state that a run touches."""
+    """Quietens the libraries, and afterwards puts back every global setting and random state that a run touches."""
     with ExitStack() as undo:
 
         def assign(owner: Any, name: str, value: Any) -> None:
@@ -26,10 +42,11 @@ def isolated() -> Iterator[None]:
             setattr(owner, name, value)
 
         undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module=LIBRARIES)
-        for logger in map(logging.getLogger, LOGGERS):
+        warnings.filterwarnings("ignore", "|".join(HARMLESS))
+        for name, level in LOGGERS.items():
+            logger = logging.getLogger(name)
             undo.callback(logger.setLevel, logger.level)
-            logger.setLevel(logging.ERROR)
+            logger.setLevel(level)
         undo.enter_context(
             torch.random.fork_rng(range(torch.cuda.device_count()) if torch.cuda.is_initialized() else [])
         )
@@ -48,8 +65,26 @@ def isolated() -> Iterator[None]:
         # The same seed gives the same weights, and precision=32 means all 32 bits.
         assign(torch.backends.cudnn, "deterministic", True)
         assign(torch.backends.cudnn, "benchmark", False)
-        assign(torch.backends.cudnn, "allow_tf32", False)
+        undo.enter_context(_without_tf32())
         yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """cuDNN has an old switch and new ones. torch still reads the old, and raises if they disagree."""
+    cudnn: Any = torch.backends.cudnn
+    before, allowed = [(part, part.fp32_precision) for part in (cudnn.conv, cudnn.rnn)], True
+    with suppress(RuntimeError):
+        allowed = cudnn.allow_tf32
+    try:
+        cudnn.allow_tf32 = False
+        cudnn.conv.fp32_precision = cudnn.rnn.fp32_precision = "ieee"
+        yield
+    finally:
+        cudnn.allow_tf32 = allowed
+        for part, precision in before:
+            if part.fp32_precision != precision:
+                part.fp32_precision = precision
 
 
 def _restore_determinism(enabled: bool, warn_only: bool, workspace: str | None) -> None:
