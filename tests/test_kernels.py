@@ -166,7 +166,10 @@ def test_a_tables_embedding_is_torchs_and_stays_inside_its_arrays(seed, rows, nu
     allocate = fenced("start" if seed % 2 else "end")
     embedding = TableEmbedding(numbers + others, torch.randn(numbers, 33).sort().values.tolist(), 15 + seed % 4)
     embedding.gate.data.normal_(std=0.05)
-    layers, x = [embedding, nn.Linear(len(embedding.owner), 20), nn.Linear(20, 3)], torch.randn(rows, numbers + others)
+    layers, x = (
+        [embedding, nn.Linear(embedding.out_features, 20), nn.Linear(20, 3)],
+        torch.randn(rows, numbers + others),
+    )
     x[0, 0] = [1, 1e4, -1e4, torch.nan][seed // 2 % 4]
     chain = fuse(map(dense.Link, layers[1:]), cpu, dense.DenseChain)
     chain.before.append(embedding)

@@ -35,21 +35,17 @@ class Gates(NamedTuple):
     slope: Tensor
     shift: Tensor
     gate: Tensor
-    owner: Tensor
 
     @property
     def numbers(self) -> int:
         return len(self.slope)
 
     def suits(self) -> bool:
-        """The kernel works out each output's owner by itself, and has no gradient for the steps."""
+        """The kernel has no gradient for the steps."""
         if self.slope.ndim != 2 or self.slope.shape != self.shift.shape or self.gate.ndim != 1:
             return False
-        owners = [torch.arange(len(self.gate)), torch.arange(self.numbers).repeat_interleave(self.slope.shape[1])]
-        return (
-            {self.slope.dtype, self.shift.dtype, self.gate.dtype} == {torch.float32}
-            and not any(isinstance(tensor, torch.nn.Parameter) for tensor in (self.slope, self.shift))
-            and self.owner.tolist() == torch.cat(owners).tolist()
+        return {self.slope.dtype, self.shift.dtype, self.gate.dtype} == {torch.float32} and not any(
+            isinstance(tensor, torch.nn.Parameter) for tensor in (self.slope, self.shift)
         )
 
 

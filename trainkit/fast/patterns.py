@@ -140,21 +140,22 @@ def dropped_share(node: fx.Node) -> float | None:
 
 
 def _take_in_embedding(fused: fx.Node, chain: DenseChain, known: Known) -> None:
-    """The eight nodes of a TableEmbedding, if they come just before."""
-    nodes = [*itertools.accumulate(range(8), lambda node, _: node.prev, initial=fused)][:0:-1]
-    names = ["getitem", "addcmul", "tanh", "flatten", "cat", "mul", "index_select", "mul"]
-    if [*map(name_of, nodes)] != names or any(node.kwargs or len(node.users) != 1 for node in nodes):
+    """The nine nodes of a TableEmbedding, if they come just before."""
+    nodes = [*itertools.accumulate(range(9), lambda node, _: node.prev, initial=fused)][:0:-1]
+    names = ["mul", "getitem", "addcmul", "tanh", "getitem", "mul", "mul", "flatten", "cat"]
+    if [*map(name_of, nodes)] != names or any(node.kwargs for node in nodes):
         return
-    numbers, line, steps, flat, joined, speeded, spread, product = nodes
-    x, tensors = numbers.args[0], [line.args[2], line.args[0], speeded.args[0], spread.args[-1]]
-    if not all(tensor in known for tensor in tensors):
+    gate, numbers, line, steps, their_gates, gated_steps, gated, flat, joined = nodes
+    x, tensors = numbers.args[0], [line.args[2], line.args[0], gate.args[0]]
+    if [len(node.users) for node in nodes] != [2, *[1] * 8] or not all(tensor in known for tensor in tensors):
         return
     gates = Gates(*(known[tensor] for tensor in tensors))  # type: ignore[index]
     if not gates.suits():
         return
-    wanted = [(x, (slice(None), slice(None, len(gates.slope)), None)), (tensors[1], numbers, tensors[0]), (line,)]
-    wanted += [(steps, 1), ([x, flat], 1), (tensors[2], GATE_SPEED), (speeded, 0, tensors[3]), (joined, spread)]
-    if [node.args for node in (*nodes, fused)] == [*wanted, (product,)]:
+    first = slice(None, gates.numbers)
+    wanted = [(tensors[2], GATE_SPEED), (x, (slice(None), first, None)), (tensors[1], numbers, tensors[0]), (line,)]
+    wanted += [(gate, (first, None)), (steps, their_gates), (x, gate), (gated_steps, 1), ([gated, flat], 1)]
+    if [node.args for node in (*nodes, fused)] == [*wanted, (joined,)]:
         chain.before.append(gates)
         fused.args = (x,)
         for node in reversed(nodes):

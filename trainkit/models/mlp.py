@@ -21,7 +21,6 @@ class TableEmbedding(nn.Module):
 
     slope: Tensor
     shift: Tensor
-    owner: Tensor
 
     def __init__(self, width: int, quantiles: Sequence[Sequence[float]], steps: int) -> None:
         super().__init__()
@@ -29,13 +28,13 @@ class TableEmbedding(nn.Module):
         edges = F.interpolate(torch.tensor(quantiles)[None], steps + 1, mode="linear", align_corners=True)[0]
         self.register_buffer("slope", SHARPNESS / edges.diff().clamp(min=NARROWEST))  # (numbers, steps)
         self.register_buffer("shift", -self.slope * (edges[:, 1:] + edges[:, :-1]) / 2)
-        owners = [torch.arange(width), torch.arange(self.numbers).repeat_interleave(steps)]
-        self.register_buffer("owner", torch.cat(owners), persistent=False)  # the input behind each output
+        self.out_features = width + self.slope.numel()
         self.gate = nn.Parameter(torch.full((width,), GATE_START / GATE_SPEED))
 
     def forward(self, x: Tensor) -> Tensor:  # (n, width) to (n, width + numbers x steps)
-        steps = torch.addcmul(self.shift, x[:, : self.numbers, None], self.slope).tanh()
-        return torch.cat([x, steps.flatten(1)], 1) * (self.gate * GATE_SPEED).index_select(0, self.owner)
+        gate = self.gate * GATE_SPEED  # broadcast, never gathered: on a GPU, a gather's gradient adds in any order
+        steps = torch.addcmul(self.shift, x[:, : self.numbers, None], self.slope).tanh() * gate[: self.numbers, None]
+        return torch.cat([x * gate, steps.flatten(1)], 1)
 
 
 class MLP(nn.Module):
@@ -53,7 +52,7 @@ class MLP(nn.Module):
         super().__init__()
         width = math.prod(in_shape)
         self.embedding = TableEmbedding(width, quantiles, embedding) if embedding and quantiles else nn.Flatten()
-        width = len(self.embedding.owner) if isinstance(self.embedding, TableEmbedding) else width
+        width = self.embedding.out_features if isinstance(self.embedding, TableEmbedding) else width
         self.layers = nn.Sequential()
         for size in [hidden] if isinstance(hidden, int) else hidden:
             self.layers.extend([nn.Linear(width, size), nn.ReLU(), nn.Dropout(dropout)])
