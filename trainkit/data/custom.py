@@ -1,10 +1,6 @@
 """The user's own torch Dataset, streamed by worker processes."""
 
-import functools
 import itertools
-import os
-import signal
-import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -14,7 +10,7 @@ import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import Dataset, IterableDataset
 
 from trainkit.data import depth, summary
 from trainkit.data.arrays import as_targets, describe_targets
@@ -23,15 +19,14 @@ from trainkit.data.dataset import Data, Pair, Split, fingerprint
 from trainkit.data.decode import GREY_MODES, pixels
 from trainkit.data.description import Description
 from trainkit.data.idx import MAX_UNPACKED_BYTES
+from trainkit.data.loading import Loader
 from trainkit.data.preprocess import moments
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.data.splits import SPLIT_NAMES, Splitter
 from trainkit.errors import Mistake
-from trainkit.processes import die_with, usable_cores
 
 SAMPLE_ROWS = 64
 MAX_STREAM_ROWS = 10_000_000
-FEWEST_ROWS_FOR_WORKERS = 256
 
 
 def as_pair(item: Any, name: str, ranges: depth.Ranges) -> tuple[np.ndarray, np.ndarray]:
@@ -65,33 +60,8 @@ class Rows(Dataset[Any]):
             return mistake  # a worker's exception would come back wrapped in its traceback
         return torch.from_numpy(np.stack([x for x, _ in pairs])), np.stack([y for _, y in pairs])
 
-    def stream(self, seed: int, batches: list[list[int]], workers: int) -> Iterator[tuple[Tensor, np.ndarray]]:
-        worthwhile = len(batches) > 1 and sum(map(len, batches)) >= FEWEST_ROWS_FOR_WORKERS
-        workers = min(workers, usable_cores()) * worthwhile
-        loader = DataLoader(
-            self,
-            batch_size=None,
-            sampler=[(seed, rows) for rows in batches],
-            num_workers=workers,
-            collate_fn=_unchanged,
-            worker_init_fn=functools.partial(_start_worker, os.getpid()),
-            multiprocessing_context=("fork" if sys.platform == "linux" else "spawn") if workers else None,
-            generator=torch.Generator(),
-        )
-        for batch in loader:
-            if isinstance(batch, Mistake):
-                raise batch
-            yield batch
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch
-
-
-def _start_worker(parent: int, number: int) -> None:
-    os.setpgrp()  # a Ctrl-C, or a SIGTERM to the group, must leave the workers to finish the step
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    die_with(parent)
+    def loader(self, workers: int = 0) -> Loader:
+        return Loader(self, self.name, workers)
 
 
 @dataclass
@@ -99,11 +69,11 @@ class Streamed(Split):
     """`x` is the Rows. `y` is what the targets were when first read; each read takes them afresh with their inputs."""
 
     description: Description
-    workers: int
+    loader: Loader  # its own, since validation may come in the middle of an epoch
 
     def read(self, indices: Iterable[Tensor], seed: int = 0) -> Iterator[Pair]:
         batches = [self.rows[index].tolist() for index in indices]
-        stream = self.x.stream(seed, [rows for rows in batches if rows], self.workers)
+        stream = self.loader(seed, [rows for rows in batches if rows])
         for rows in batches:
             if not rows:
                 yield torch.empty(0, *self.description.raw_shape), self.y[:0]
@@ -164,12 +134,12 @@ def scan(rows: Rows, workers: int) -> tuple[np.ndarray, np.ndarray]:
     if not count:
         raise Mistake(f"{rows.name} has no items.")
     picked = spread(count)
-    x, y = next(rows.stream(0, [picked], 0))
+    x, y = next(rows.loader()(0, [picked]))
     listed = np.asarray(getattr(rows.dataset, "targets", ()))
     if listed.shape[:1] == (count,) and np.array_equal(listed[picked], y):
         return x.numpy(), listed
     batches = [list(range(start, min(start + SAMPLE_ROWS, count))) for start in range(0, count, SAMPLE_ROWS)]
-    return x.numpy(), np.concatenate([y for _, y in rows.stream(0, batches, workers)])
+    return x.numpy(), np.concatenate([y for _, y in rows.loader(workers)(0, batches)])
 
 
 def from_dataset(name: str, found: Any, splitter: Splitter, task: str | None, workers: int) -> Data:
@@ -202,10 +172,16 @@ def from_dataset(name: str, found: Any, splitter: Splitter, task: str | None, wo
         description.target_center, description.target_scale = moments(ys["train"], cut["train"])
     if sample.dtype == np.uint8:  # raw pixels. Anything else is taken as the Dataset has prepared it.
         some = cut["train"][:: len(cut["train"]) // 512 + 1]
-        x = next(sources["train"].stream(0, [some.tolist()], 0))[0].numpy()
+        x = next(sources["train"].loader()(0, [some.tolist()]))[0].numpy()
         description.center, description.scale = moments(x, np.arange(len(x)))
     splits: dict[str, Split] = {
-        split: Streamed(sources[owner], torch.from_numpy(ys[owner]), torch.from_numpy(index), description, workers)
+        split: Streamed(
+            sources[owner],
+            torch.from_numpy(ys[owner]),
+            torch.from_numpy(index),
+            description,
+            sources[owner].loader(workers),
+        )
         for split in ("train", "val", "test")
         if split in owners
         for owner, index in [owners[split]]
