@@ -67,8 +67,9 @@ class Journal:
             if self.path.exists() and not (content := self.path.read_bytes()).endswith(b"\n"):
                 with self.path.open("r+b") as file:  # a full disk has cut the last record short
                     file.truncate(content.rfind(b"\n") + 1)
+            self.storage = JournalStorage(JournalFileBackend(str(self.path), self.lock))  # type: ignore[arg-type]
             self.study = optuna.create_study(
-                storage=JournalStorage(JournalFileBackend(str(self.path), self.lock)),  # type: ignore[arg-type]
+                storage=self.storage,
                 study_name="sweep",
                 direction="maximize" if ranking.mode(plan.monitor or "") == "max" else "minimize",
                 pruner=optuna.pruners.SuccessiveHalvingPruner(1, KEEP_ONE_IN),
@@ -79,6 +80,10 @@ class Journal:
     def _writing(self) -> Iterator[None]:
         with quietly(), naming(self.path), self.lock:
             yield
+
+    def _open(self, number: int) -> optuna.Trial:
+        study = self.storage.get_study_id_from_name(self.study.study_name)
+        return optuna.Trial(self.study, self.storage.get_trial_id_from_study_id_trial_number(study, number))
 
     def trials(self) -> list[Trial]:
         return [_trial(frozen) for frozen in self.study.get_trials(deepcopy=False) if "trial" in frozen.user_attrs]
@@ -92,7 +97,7 @@ class Journal:
                 owner = trial.user_attrs.get("trial", {}).get("seat", "")
                 run = self.folder.trial(trial.number)
                 if (owner == seat or owner.partition("/")[0] != launch) and not (run.path.exists() and run.busy):
-                    return self._take(optuna.Trial(self.study, trial._trial_id), seat, frozen)
+                    return self._take(self._open(trial.number), seat, frozen)
             return self._take(self.study.ask(), seat, frozen) if len(frozen) < self.plan.trials else None
 
     def _take(self, trial: optuna.Trial, seat: str, earlier: list[FrozenTrial]) -> Trial:
@@ -105,7 +110,7 @@ class Journal:
             )
             self.study.sampler = optuna.samplers.PartialFixedSampler(params, optuna.samplers.RandomSampler())
             for key, distribution in distributions.items():
-                trial._suggest(key, distribution)
+                _suggest(trial, key, distribution)
         chosen = trial.params | {"seed": repeat}
         settings = {
             key: values["choices"][chosen[key]] if "choices" in values else chosen[key]
@@ -144,7 +149,7 @@ class Journal:
         if not self.plan.prune or epoch not in rungs or 2 * epoch > epochs:
             return False
         with self._writing():
-            trial = optuna.Trial(self.study, self.study.get_trials(deepcopy=False)[number]._trial_id)
+            trial = self._open(number)
             trial.report(score, KEEP_ONE_IN ** rungs.index(epoch))  # the steps at which Optuna has its rungs
             return trial.should_prune()
 
@@ -153,7 +158,7 @@ class Journal:
             frozen = self.study.get_trials(deepcopy=False)[number]
             if frozen.state != TrialState.RUNNING:
                 return
-            trial = optuna.Trial(self.study, frozen._trial_id)
+            trial = self._open(number)
             trial.set_user_attr("end", {"status": status, "metrics": metrics, "error": error, "diverged": diverged})
             if status == "finished":
                 self.study.tell(trial, metrics[self.plan.monitor or ""])
@@ -203,6 +208,14 @@ def _distribution(values: Values) -> BaseDistribution:
         IntDistribution if isinstance(values["low"], int) and isinstance(values["high"], int) else FloatDistribution
     )
     return kind(values["low"], values["high"], log=values["log"])
+
+
+def _suggest(trial: optuna.Trial, key: str, distribution: Any) -> None:
+    if isinstance(distribution, CategoricalDistribution):
+        trial.suggest_categorical(key, distribution.choices)
+    else:
+        suggest: Any = trial.suggest_int if isinstance(distribution, IntDistribution) else trial.suggest_float
+        suggest(key, distribution.low, distribution.high, log=distribution.log)
 
 
 def _can_round(value: Any, distribution: BaseDistribution) -> bool:
