@@ -5,6 +5,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import pytest
 import torch
+from helpers import GPU
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(
@@ -47,5 +48,5 @@ def cli(capfd):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available() and GPU == "gpu":
         pytest.skip("needs a CUDA GPU")

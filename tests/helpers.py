@@ -3,6 +3,7 @@
 import dataclasses
 import gzip
 import json
+import os
 import struct
 import subprocess
 import sys
@@ -24,6 +25,7 @@ from trainkit.data.tables import table
 from trainkit.errors import Interrupted
 from trainkit.training.learner import Learner
 
+GPU = os.environ.get("GPU_CHECK_DEVICE", "gpu")  # cpu rehearses the tests that need one
 REPO = Path(__file__).parent.parent
 PROGRAM = [sys.executable, "-m", "trainkit"]
 TINY = ("model=slnn", "data.size=8", "epochs=2")

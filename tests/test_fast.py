@@ -1,12 +1,15 @@
 """Which models get the speed-ups, and that they change no result."""
 
+import contextlib
 import functools
 import json
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import NOISY, REPO, TINY, assert_identical, customers, scalars, stop_at, train, weights, write
@@ -282,7 +285,8 @@ def graph_on_the_cpu(monkeypatch, fault=None):
             def replay():
                 attached = step.unclipped_norm, [p.grad for p in step.parameters]
                 for static, fresh in zip(outputs, [work(), step.unclipped_norm, *(p.grad for p in step.parameters)]):
-                    static.copy_(fresh)
+                    if static is not None:
+                        static.copy_(fresh)
                 step.unclipped_norm = attached[0]
                 for parameter, gradient in zip(step.parameters, attached[1]):
                     parameter.grad = gradient
@@ -291,7 +295,17 @@ def graph_on_the_cpu(monkeypatch, fault=None):
 
             return replay, outputs[0]
 
-        graphed = GraphedStep(step, setup.model, note, capture)
+        @contextlib.contextmanager
+        def no_waiting():
+            yield
+            if fault == "waits":  # only once the step has moved all that it can
+                raise RuntimeError("called a synchronizing CUDA operation")
+
+        def measure(work):
+            return work(), 1 << (26 if fault == "memory" else 20), 1 << 30
+
+        cuda = types.SimpleNamespace(capture=capture, no_waiting=no_waiting, measure=measure)
+        graphed = GraphedStep(step, setup.model, note, cuda)
         if fault == "never":
             graphed.graphs = None
         return graphed
@@ -302,7 +316,13 @@ def graph_on_the_cpu(monkeypatch, fault=None):
 
 @pytest.mark.parametrize(
     ("fault", "count", "words"),
-    [(None, 36 - 4, ""), ("capture", 0, "the capture failed"), ("replay", 1, "differed from an eager step")],
+    [
+        (None, 36 - 4, ""),
+        ("capture", 0, "the capture failed"),
+        ("replay", 1, "differed from an eager step"),
+        ("waits", 0, "the step waits for the GPU"),
+        ("memory", 0, "MiB of the 1,024 that are free"),
+    ],
 )
 def test_a_graphed_step_trains_as_an_eager_one_or_gives_way_to_it(monkeypatch, fault, count, words):
     graph_on_the_cpu(monkeypatch, "never")
@@ -332,6 +352,20 @@ def test_a_graph_is_replayed_only_while_the_model_and_the_loss_are_proved(monkey
     assert len(replays) == count and words in log(run)
     graph_on_the_cpu(monkeypatch, "never")
     assert_identical(run, train(*job))
+
+
+def test_a_graph_logs_its_gradient_norm_after_validation_has_cleared_the_gradients(monkeypatch):
+    job = (*TINY, "batch_size=479", "epochs=3", "log_every=1")  # three equal batches
+    expected = scalars(train(*job), "train/grad_norm")
+    replays = graph_on_the_cpu(monkeypatch)
+    np.testing.assert_allclose(scalars(train(*job), "train/grad_norm"), expected, rtol=1e-4)
+    assert len(replays) == 7
+
+
+def test_adam_takes_the_plain_path_on_a_torch_whose_private_call_has_changed(monkeypatch):
+    expected, original = train(*TINY), torch._fused_adam_
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *lists, found_inf, **rest: original(*lists, **rest))
+    assert_identical(train(*TINY), expected)
 
 
 def test_a_schedule_that_moves_the_momentum_ends_the_graph(monkeypatch):

@@ -35,6 +35,7 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
     A model or loss that was left to the data is filled into `config`.
     """
     ranks, precision, problems = ranks or Ranks(), str(config["precision"]), Problems(check_signatures(config))
+    idle = config["device"]["type"] == AUTO and devices.idle_gpu(precision)
     with problems.collect():
         device = devices.choose(config["device"]["type"], precision, config["device"]["count"], ranks.local)
     problems.report()
@@ -46,6 +47,7 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
     augment, monitor = Augment(**config["data"]["augment"]), choose_monitor(config, data)
     problems += check_against_data(data, augment, monitor)
     seed_globals(derive(config["seed"]))
+    devices.seed(device, derive(config["seed"]))  # lazy layers get their first weights there
     with problems.collect():
         predictor = build_predictor(config, data.description, device, min(batch_size, rows))
         to_training_mode(predictor.model)
@@ -66,6 +68,8 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
         # Other schedulers have a `mode` too, with another meaning.
         return factory(schedule, offered if "Plateau" in schedule["_target_"] else without(offered, "mode"))()
 
+    notes = [f"the GPU is not used: {idle}"] * bool(idle)
+    notes += ["with no validation split, the epoch that is kept is unchecked"] * ("val" not in data.splits)
     setup = Setup(
         data,
         predictor,
@@ -80,7 +84,7 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
         own_code=bool(foreign_targets(config.values)),
         processes=config["device"]["count"] * config["device"]["nodes"],
         ranks=ranks,
-        notes=["note    with no validation split, the epoch that is kept is unchecked"] * ("val" not in data.splits),
+        notes=[f"note    {note}" for note in notes],
         **{key: config[key] for key in PASSED_ON},
     )
     try_out(config, setup)

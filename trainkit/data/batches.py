@@ -39,7 +39,7 @@ class Batches:
     fewest: int = 1  # a last batch with fewer rows joins the one before it
     summed: bool = False  # whether the loss adds its rows up instead of averaging them
     steps_per_chunk: int = 1
-    reusable: bool = False  # whether nothing changes a batch in place, so that it may be a view or serve again
+    reusable: bool = False  # whether nothing changes a batch in place, so that it may serve again
     rank: int = 0
     world: int = 1
 
@@ -71,9 +71,7 @@ class Batches:
         for plan, index, (x, y) in zip(plans, indices, self.split.read(indices, derive(self.seed, epoch))):
             chunk = Chunk(self.prepare(x if draws is None else self.augment(x, draws[index]), y))
             sizes = [stop - start for step in plan for start, stop, _ in step]
-            # Views of one tensor cannot be changed in place, as a user's `x += self.position` does.
-            inputs = chunk[0].split(sizes) if self.reusable else map(Tensor.clone, chunk[0].split(sizes))
-            pieces = zip(inputs, chunk[1].split(sizes))
+            pieces = zip(chunk[0].split(sizes), chunk[1].split(sizes))
             chunk.steps = [[Batch(*next(pieces), weight) for *_, weight in step] for step in plan]
             if full_batch and draws is None and self.reusable:
                 self._whole = chunk

@@ -71,14 +71,6 @@ class Split:
     def targets(self) -> Tensor:
         return self.y[self.rows.to(self.y.device)]
 
-    def to(self, device: torch.device) -> "Split":
-        """Moves to a GPU what comfortably fits there."""
-        if device.type != "cuda" or not isinstance(self.x, Tensor):
-            return self
-        if self.x.nbytes > torch.cuda.get_device_properties(device).total_memory // 8:
-            return self
-        return replace(self, x=self.x.to(device), y=self.y.to(device), rows=self.rows.to(device))
-
     def read(self, indices: Iterable[Tensor], seed: int = 0) -> Iterator[Pair]:
         """The raw inputs and targets at each of `indices`. `seed` is for splits that draw random numbers."""
         for index in indices:
@@ -95,6 +87,18 @@ class Data:
     splits: dict[str, Split]  # train, and val and test where there are any
     fingerprint: str
     report: list[str] = field(default_factory=list)
+
+    def to(self, device: torch.device, room: int) -> "Data":
+        """Moves the splits whose inputs fit in `room` bytes. Those that share their arrays go on sharing them."""
+        moved: dict[tuple[int, torch.Size], Pair] = {}
+        splits = dict(self.splits)
+        for name, split in ((name, split) for name, split in self.splits.items() if isinstance(split.x, Tensor)):
+            key = split.x.data_ptr(), split.x.shape
+            if key not in moved and split.x.nbytes <= room:
+                moved[key], room = (split.x.to(device), split.y.to(device)), room - split.x.nbytes
+            if key in moved:
+                splits[name] = Split(*moved[key], split.rows.to(device))
+        return replace(self, splits=splits)
 
 
 @dataclass

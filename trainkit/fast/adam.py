@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim import optimizer as every_optimizer
 
+PRIVATE = ("_foreach_add_", "_fused_adam_", "_fused_adamw_")
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")
 
 
@@ -22,15 +23,14 @@ class DirectAdam:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self.optimizer = optimizer
-        self.direct = hasattr(torch, "_fused_adamw_") and "decoupled_weight_decay" in optimizer.defaults
+        self.direct = all(hasattr(torch, name) for name in PRIVATE) and "decoupled_weight_decay" in optimizer.defaults
         self.ones: list[Tensor] = []  # adding a Python 1 would make a tensor of it for each parameter
         self.lists: list[Any] | None = None
 
     def __call__(self) -> None:
         optimizer = self.optimizer
         group = optimizer.param_groups[0]
-        parameters = group["params"]
-        gradients = [parameter.grad for parameter in parameters]
+        gradients = [parameter.grad for parameter in group["params"]]
         if self.lists is None:
             self.lists = self._gather()
         if self.lists is None or any(gradient is None for gradient in gradients):
@@ -38,18 +38,29 @@ class DirectAdam:
             return
         with torch.no_grad():
             torch._foreach_add_(self.lists[-1], self.ones)
-            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
-                parameters,
-                gradients,
-                *self.lists,
-                lr=group["lr"],
-                beta1=group["betas"][0],
-                beta2=group["betas"][1],
-                weight_decay=group["weight_decay"],
-                eps=group["eps"],
-                amsgrad=group["amsgrad"],
-                maximize=group["maximize"],
-            )
+            try:
+                self._update(group, gradients, self.lists)
+                return
+            except TypeError:  # this torch takes other arguments
+                for step in self.lists[-1]:
+                    step -= 1
+                self.direct, self.lists = False, None
+        optimizer.step()
+
+    @staticmethod
+    def _update(group: dict[str, Any], gradients: list[Any], lists: list[Any]) -> None:
+        (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+            group["params"],
+            gradients,
+            *lists,
+            lr=group["lr"],
+            beta1=group["betas"][0],
+            beta2=group["betas"][1],
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=group["amsgrad"],
+            maximize=group["maximize"],
+        )
 
     def forget(self) -> None:
         """For when the user's code may have changed a hook, the groups or the state."""

@@ -17,6 +17,7 @@ from torch.optim import SGD, Adam, AdamW, RMSprop
 
 from trainkit.data.batches import Batch
 from trainkit.fast.adam import DirectAdam
+from trainkit.fast.cuda import Cuda
 from trainkit.fast.fusing import where_it_suits
 from trainkit.fast.graphs import GraphedStep
 from trainkit.fast.known import is_known
@@ -97,7 +98,8 @@ def optimizer_options(setup: Setup) -> dict[str, Any]:
         return {}
     if kind in (Adam, AdamW):
         return {"fused": True} | ({"capturable": True} if device == "cuda" else {})
-    if kind is SGD and device == "cuda":
+    # Fused SGD makes its momentum uninitialised, for the first step to fill. A scaler may skip that step.
+    if kind is SGD and device == "cuda" and setup.predictor.precision != "16":
         return {"fused": True}
     # With Nesterov's momentum, foreach writes over the gradients, which are logged afterwards.
     return {"foreach": True} if kind in (SGD, RMSprop) and not maker.keywords.get("nesterov") else {}
@@ -134,4 +136,4 @@ def speed_up(setup: Setup, state: State, note: Callable[[str], None]) -> Callabl
         from trainkit.fast.paths import proved_forward
 
         step.forward = proved_forward(setup, state, note, step.forward, calm)
-    return GraphedStep(step, setup.model, note, watch=watch) if graphed else step
+    return GraphedStep(step, setup.model, note, Cuda(setup.device), watch) if graphed else step

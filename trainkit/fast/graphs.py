@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from trainkit.data.batches import Batch
 from trainkit.fast.adam import has_hooks
+from trainkit.fast.cuda import Cuda, Replay
 from trainkit.fast.operations import Unproved, first_line
 from trainkit.fast.proof import Proof, has_hook, refusals
 
@@ -20,17 +21,9 @@ if TYPE_CHECKING:
     from trainkit.training.step import Step
 
 WARM_UP = 2  # eager steps of each shape first: they make the optimizer's state, and let libraries load their kernels
-Replay = Callable[[], object]
-
-
-def capture_on_cuda(work: Callable[[], Tensor]) -> tuple[Replay, Tensor]:
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-    try:
-        with torch.cuda.graph(graph):
-            loss = work()
-    finally:
-        torch.cuda.set_stream(stream)  # a failed capture leaves its own stream current
-    return graph.replay, loss
+# A graph keeps its working memory, beside what the eager parts of a run need. There are two graphs, and a validation
+# batch is up to 16 training batches. A step that takes more than this gains little from a graph anyway.
+MOST_OF_THE_MEMORY = 1 / 20
 
 
 class StepProof:
@@ -90,17 +83,16 @@ class GraphedStep:
         step: Step,
         model: nn.Module,
         note: Callable[[str], None],
-        capture: Callable[[Callable[[], Tensor]], tuple[Replay, Tensor]] = capture_on_cuda,
+        cuda: Cuda,
         watch: bool = True,  # whether any code of the user's can run between two steps
     ) -> None:
-        self.step, self.model, self.note, self.capture = step, model, note, capture
+        self.step, self.model, self.note, self.cuda = step, model, note, cuda
         self.watch, self.device = watch, step.parameters[0].device
         # A graph keeps every Python number as it was. The rate changes, so it lives in a tensor.
         self.rates = [torch.zeros((), device=self.device) for _ in step.optimizer.param_groups]
         self.graphs: dict[Any, Captured] | None = {}  # None once graphs have been given up
         self.seen: Counter[Any] = Counter()
         self.settings: list[Any] | None = None
-        self.latest: Captured | None = None
 
     def __call__(self, batches: Sequence[Batch]) -> Tensor:
         groups = self.step.optimizer.param_groups
@@ -112,8 +104,10 @@ class GraphedStep:
         self.settings = settings
         key = tuple((batch.x.shape, batch.weight) for batch in batches)
         self.seen[key] += 1
-        if self.graphs is None or self.seen[key] <= WARM_UP:
+        if self.graphs is None or self.seen[key] < WARM_UP:
             return self._eager(batches)
+        if self.seen[key] == WARM_UP:
+            return self._weigh(batches)
         if key not in self.graphs:
             return self._capture_and_check(key, batches)
         if self.watch and not self.graphs[key].proof.holds():
@@ -122,18 +116,25 @@ class GraphedStep:
         return self._replay(self.graphs[key], batches)
 
     def _eager(self, batches: Sequence[Batch]) -> Tensor:
-        self.latest = None
         with self._rates_as_tensors():
             return self.step(batches)
+
+    def _weigh(self, batches: Sequence[Batch]) -> Tensor:
+        loss, working, free = self.cuda.measure(lambda: self._eager(batches))
+        copies = 2 * sum(tensor.nbytes for tensor in self._state())  # for checking the first replay
+        if working + copies > MOST_OF_THE_MEMORY * free:
+            self._give_up(f"it would take {(working + copies) >> 20:,} MiB of the {free >> 20:,} that are free")
+        return loss
 
     def _replay(self, graph: Captured, batches: Sequence[Batch]) -> Tensor:
         for static, batch in zip(graph.batches, batches):
             static.x.copy_(batch.x)
             static.y.copy_(batch.y)
         graph.replay()
-        if graph is not self.latest:  # so that the logged gradient norm is this step's
-            self.latest, self.step.unclipped_norm = graph, graph.norm
-            for parameter, gradient in zip(self.step.parameters, graph.gradients):
+        # For the logged gradient norm. Validation clears the gradients, and other steps have their own.
+        self.step.unclipped_norm = graph.norm
+        for parameter, gradient in zip(self.step.parameters, graph.gradients):
+            if parameter.grad is not gradient:
                 parameter.grad = gradient
         return graph.loss.clone()
 
@@ -149,10 +150,16 @@ class GraphedStep:
             self._give_up(str(reason))
             return self._eager(batches)
         restore = self._snapshot([*proof.model.tensors, *proof.loss.tensors])
-        expected = [self._eager(batches), *(tensor.detach().clone() for tensor in self._state())]
+        try:
+            with self.cuda.no_waiting():
+                expected = [self._eager(batches), *(tensor.detach().clone() for tensor in self._state())]
+        except RuntimeError as error:
+            self._give_up(f"the step waits for the GPU: {first_line(error)}")
+            restore()
+            return self._eager(batches)  # any other error comes again here
         try:
             static = [Batch(x.clone(), y.clone(), weight) for x, y, weight in batches]
-            replay, loss = self.capture(lambda: self._eager(static))
+            replay, loss = self.cuda.capture(lambda: self._eager(static))
             gradients = [parameter.grad for parameter in self.step.parameters]
             graph = Captured(proof, replay, static, loss, gradients, self.step.unclipped_norm)
             restore()

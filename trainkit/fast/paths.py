@@ -66,7 +66,7 @@ def epochs_run_no_own_code(setup: Setup, state: State) -> bool:
         and not any(hasattr(part, name) for part in parts for name in nested)
         and not has_hooks(state.optimizer)
         and is_known(loss := setup.predictor.objective.loss)
-        and not any(getattr(loss, name) for name in HOOKS)
+        and not any(getattr(loss, name, True) for name in HOOKS)
     )
 
 

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 
 from torch import nn
-from torch.nn.modules.conv import _ConvNd
 from torch.nn.parameter import is_lazy
 
+Convolution = nn.Conv1d | nn.Conv2d | nn.Conv3d | nn.ConvTranspose1d | nn.ConvTranspose2d | nn.ConvTranspose3d
 OVER_TOKENS = (nn.LayerNorm, nn.RMSNorm, nn.MultiheadAttention, nn.RNNBase)
 
 
@@ -16,7 +16,7 @@ def multiply_adds(model: nn.Module, in_shape: Sequence[int]) -> int:
     sides_by_channels, in_convolutions, elsewhere = {in_shape[0]: sides} if in_shape else {}, 0, 0
     for module in model.modules():
         weights = sum(p.numel() for p in module.parameters(recurse=False) if not is_lazy(p) and p.ndim > 1)
-        if not isinstance(module, _ConvNd):
+        if not isinstance(module, Convolution):
             elsewhere += weights
             continue
         sides = sides_by_channels.get(module.in_channels, latest)
@@ -33,7 +33,7 @@ def multiply_adds(model: nn.Module, in_shape: Sequence[int]) -> int:
     return max(in_convolutions + elsewhere * steps, sum(p.numel() for p in model.parameters() if not is_lazy(p)), 1)
 
 
-def _after(conv: _ConvNd, sides: list[int]) -> list[int]:
+def _after(conv: Convolution, sides: list[int]) -> list[int]:
     if conv.transposed:
         return [side * stride for side, stride in zip(sides, conv.stride)]
     if isinstance(conv.padding, str):

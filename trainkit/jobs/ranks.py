@@ -1,9 +1,11 @@
 """Several processes that train one run: started here on one machine, or by torchrun or SLURM on several."""
 
+import math
 import os
 import queue
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -22,6 +24,7 @@ from trainkit.training import devices
 from trainkit.training.devices import Ranks
 
 T = TypeVar("T")
+GRACE = 5.0  # seconds
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
@@ -71,11 +74,13 @@ def connected(config: Config, team: Ranks, meeting_point: str) -> Iterator[Ranks
     # Gloo carries the small agreements even on GPUs, where they would otherwise wait for the device.
     backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
     dist.init_process_group(backend, meeting_point, rank=team.rank, world_size=team.world)
+    # Leaving waits for the other ranks. After a failure of this one alone, they are inside a collective for good.
     try:
         yield team
-    finally:
-        if dist.is_initialized():
-            dist.destroy_process_group()
+    except Interrupted:  # all ranks agree on that
+        dist.destroy_process_group()
+        raise
+    dist.destroy_process_group()
 
 
 def ask_first(team: Ranks, work: Callable[[], T]) -> T:
@@ -114,8 +119,8 @@ def start(config: Config, folder: RunFolder, options: Options) -> None:
             stack.callback(child.kill)
             child.send(run=str(folder.path), rank=rank, meet=Path(scratch, "meet").as_uri(), quiet=options.quiet)
         ended: dict[Child, Message] = {}
-        passed_on = False
-        while len(ended) < count:
+        passed_on, deadline = False, math.inf
+        while len(ended) < count and time.monotonic() < deadline:
             if options.stop.signal and not passed_on:
                 children[0].send(signal=options.stop.signal)
                 passed_on = True
@@ -130,9 +135,9 @@ def start(config: Config, folder: RunFolder, options: Options) -> None:
                     reason = next((end["error"].rstrip(".") for end in ended.values() if "error" in end), reason)
                     folder.mark("failed", reason)
                     raise RunFailed(f"{reason}, so the run has stopped. `trainkit resume` continues it.")
-                if message.get("error") and child is children[0]:
-                    break  # it has recorded the failure, and the others may be waiting for it
-    outcome = ended[children[0]]
+                if message.get("error"):  # the others may wait for it for good. The first records a failure it shares.
+                    deadline = min(deadline, time.monotonic() + GRACE * (child is not children[0]))
+    outcome = next((end for end in ended.values() if "error" in end), None) or ended[children[0]]
     if outcome.get("signal"):
         raise Interrupted(outcome["signal"])
     if outcome.get("error"):

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from trainkit.jobs import ranks, report, store
 from trainkit.jobs.options import Options
 from trainkit.runs import checkpoints
 from trainkit.runs.folder import RunFolder, open_run
-from trainkit.training import pictures, speed
+from trainkit.training import devices, pictures, speed
 from trainkit.training.fit import fit
 from trainkit.training.isolation import isolated
 from trainkit.training.learner import Hooks
@@ -45,7 +44,7 @@ def run(
     if ranks.must_start(config, setup.ranks):
         return ranks.start(config, folder, options)
     torch.set_num_threads(setup.speed["threads"])
-    setup.data = replace(setup.data, splits={name: split.to(setup.device) for name, split in setup.data.splits.items()})
+    setup.data = setup.data.to(setup.device, devices.room_for_data(setup.device))
     state, writes = State(setup, checkpoint), setup.ranks.rank == 0
     progress = state.progress
 

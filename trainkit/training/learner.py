@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainkit.data.batches import Chunk
+from trainkit.data.batches import Batch, Chunk
 from trainkit.data.dataset import Pair
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.errors import Interrupted
 from trainkit.processes import Stop
-from trainkit.training import metrics, ranking, speed
+from trainkit.training import devices, metrics, ranking, speed
 from trainkit.training.predictor import Scored
 from trainkit.training.reporter import Reporter
 from trainkit.training.setup import Setup
@@ -73,8 +73,11 @@ class Learner(pl.LightningModule):
     def on_train_epoch_start(self) -> None:
         self.clock.started = time.monotonic()
 
-    def training_step(self, chunk: Chunk, index: int) -> dict[str, Tensor]:
-        loss = self._train(chunk)
+    def on_train_batch_start(self, batch: Chunk, batch_idx: int) -> None:
+        self.chunk = batch  # on a GPU, DDP hands `training_step` a plain tuple in its place
+
+    def training_step(self, batch: Pair, index: int) -> dict[str, Tensor]:
+        loss = self._train(self.chunk)
         for _ in range(self.more_epochs):
             self._end_epoch()
             if self.trainer.should_stop:
@@ -88,6 +91,8 @@ class Learner(pl.LightningModule):
         for batches in chunk.steps:
             self._save_if_due()
             self._seed()
+            if not self.batches.reusable:  # views of one tensor do not allow a user's `x += self.position`
+                batches = [Batch(x.clone(), y, weight) for x, y, weight in batches]
             loss = self.run_step(batches)
             self.losses.append(loss)
             progress.samples += self.batches.step_rows[progress.position]
@@ -164,10 +169,7 @@ class Learner(pl.LightningModule):
         setup = self.parts
         seed = derive(setup.seed, self.progress.step, setup.ranks.rank)
         (seed_globals if setup.own_code else torch.default_generator.manual_seed)(seed)
-        if setup.device.type == "cuda":
-            torch.cuda.default_generators[setup.device.index].manual_seed(seed)
-        elif setup.device.type == "mps":
-            torch.mps.manual_seed(seed)
+        devices.seed(setup.device, seed)
 
     def _book(self) -> None:
         """Fetches the waiting losses: the one place where training waits for the device."""

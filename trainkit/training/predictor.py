@@ -54,7 +54,7 @@ class Predictor:
         self.objective.to(self.device)
         self.preprocess = Preprocess(self.description, self.dtype)
         # MPS has no float64, so its batches are prepared on the CPU.
-        self.home = self.device if self.device.type == "cuda" else torch.device("cpu")
+        self.home = torch.device("cpu") if self.device.type == "mps" else self.device
         self.preprocess.to(self.home)
 
     def autocast(self) -> AbstractContextManager[Any]:

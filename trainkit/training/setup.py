@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import Callback
-from torch.nn.modules.batchnorm import _BatchNorm
+from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
@@ -20,6 +20,7 @@ from trainkit.training.predictor import Predictor
 COUNT_BATCHES = {"limit_train_batches", "max_steps", "min_steps", "val_check_interval", "fast_dev_run", "max_time"}
 CHUNK_VALUES = 1 << 19  # input values fetched together: enough to hide Lightning's hooks, few enough to stay in cache
 MOST_STEPS_IN_CHUNK = 256
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 @dataclass
@@ -53,7 +54,7 @@ class Setup:
     notes: list[str] = field(default_factory=list)  # more lines for the header
 
     @property
-    def model(self) -> torch.nn.Module:
+    def model(self) -> nn.Module:
         return self.predictor.model
 
     @property
@@ -86,7 +87,7 @@ class Setup:
             self.seed,
             self.accumulate,
             self.augment,
-            fewest=2 if any(isinstance(module, _BatchNorm) for module in self.model.modules()) else 1,
+            fewest=2 if any(isinstance(module, BATCH_NORMS) for module in self.model.modules()) else 1,
             summed=self.predictor.objective.summed,
             steps_per_chunk=1 if self.step_by_step else min(max(CHUNK_VALUES // values, 1), MOST_STEPS_IN_CHUNK),
             reusable=self.reuses_batches,
