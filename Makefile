@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint install
+OUT ?= outputs/gpu-check
+DEVICE ?= gpu
+
+.PHONY: run test lint install gpu-check
 
 run: install
 	$(BIN)/python -m trainkit model=lenet optim=adam $(ARGS)
@@ -14,6 +17,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# With the Python at hand: a GPU machine has its own torch, and maybe no network.
+gpu-check:
+	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu_check.py --device "$(DEVICE)" --out "$(OUT)"
 
 install: .venv/installed
 

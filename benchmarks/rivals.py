@@ -75,6 +75,30 @@ def tuned(work):
     return loop(work, model.to(memory_format=torch.channels_last), in_memory(work), fused=True)
 
 
+def compiled(work):
+    """Forward and backward under torch.compile's CUDA graphs, with fused Adam. Compiling is left out of the time."""
+    model, loss, batches = work["model"].to(work["device"]), loss_of(work), in_memory(work)
+    first = copy.deepcopy(model.state_dict())
+    optimizer = torch.optim.Adam(model.parameters(), work["lr"], fused=True)
+    forward = torch.compile(lambda x, y: loss(model(x), y), mode="reduce-overhead", dynamic=False)
+
+    def train(batches):
+        for x, y in batches:
+            torch.compiler.cudagraph_mark_step_begin()
+            optimizer.zero_grad()
+            value = forward(x, y)
+            value.backward()
+            optimizer.step()
+        value.item()
+
+    train([*{len(y): (x, y) for x, y in batches()}.values()] * 4)  # each shape is compiled, warmed up and recorded
+    model.load_state_dict(first)
+    optimizer.state.clear()
+    start = time.perf_counter()
+    train(batch for _ in range(work["epochs"]) for batch in batches())
+    return time.perf_counter() - start, model
+
+
 def lightning(work):
     import pytorch_lightning as pl
 
