@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import importlib.util
 import json
 import os
 import platform
@@ -20,12 +21,12 @@ ROUNDS = 3
 HERE = Path(__file__).parent.absolute()
 # Each model's settings, its training rows and epochs on a GPU, and its target against the plain loop.
 WORK = {
-    "LeNet": (["data=arrays", "data.path=images.npz", "model=lenet"], 32_000, 3, 4),
-    "SLNN": (["data=arrays", "data.path=vectors.npz", "model=slnn"], 32_000, 4, 4),
-    "The table model": (["data=table", "data.path=table.csv", "data.target=label"], 32_000, 3, 1),
-    "resnet": (["data=arrays", "data.path=images.npz", "model=resnet"], 32_000, 1, 1),
+    "LeNet": (["data=arrays", "data.path=images.npz", "model=lenet"], 32_000, 8, 4),
+    "SLNN": (["data=arrays", "data.path=vectors.npz", "model=slnn"], 32_000, 10, 4),
+    "The table model": (["data=table", "data.path=table.csv", "data.target=label"], 32_000, 8, 1),
+    "resnet": (["data=arrays", "data.path=images.npz", "model=resnet"], 32_000, 2, 1),
 }
-REHEARSAL = 25  # a CPU gets this many times fewer rows
+REHEARSAL = 50  # a CPU gets this many times fewer rows
 METHOD = """
 Float32, batch 64 and Adam, on made-up data that is on the device. Contenders take turns; each figure is the median of
 the rounds, with the range. trainkit logs, validates and saves, and its time includes capturing its graphs. The loop
@@ -53,7 +54,8 @@ def tests(device: str, scratch: Path) -> tuple[list[str], bool]:
     command = [sys.executable, "-m", "pytest", "tests/test_gpu.py", "-v", "--tb=short", "-p", "no:cacheprovider"]
     env = os.environ | {"GPU_CHECK_DEVICE": device}
     # Under xdist, a test that crashes its process is reported, and the others go on in a new one.
-    trouble = within(FOR_THE_TESTS, *command, "-n1", f"--junitxml={results}", cwd=HERE.parent, env=env)
+    command += ["-n1"] * bool(importlib.util.find_spec("xdist"))
+    trouble = within(FOR_THE_TESTS, *command, f"--junitxml={results}", cwd=HERE.parent, env=env)
     lines, details = ["| Test | Result |", "|---|---|"], []
     for case in ElementTree.parse(results).iter("testcase") if results.exists() else ():
         found = next((each for each in case if each.tag in ("failure", "error", "skipped")), None)

@@ -141,6 +141,16 @@ def test_deep_images_share_one_scale_from_the_training_images(dtype, black, whit
     assert read_inputs(data.description, "p/val/a/bright.tif", False).x[0, 0, 8, 8] == pytest.approx(127.5, abs=1)
 
 
+@pytest.mark.parametrize(("dtype", "code"), [(np.uint16, 65535), (np.float32, -9999), (np.float32, -3.4e38)])
+def test_a_hot_pixel_or_a_code_for_no_data_in_every_image_leaves_the_contrast(dtype, code):
+    for number in range(12):
+        values = np.random.default_rng(number).integers(0, 111, (16, 16)).astype(dtype)
+        values[:2] = code
+        Path("p", "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(values).save(f"p/{'ab'[number % 2]}/{number}.tif")
+    assert images(Splitter(), "p").splits["train"].x[:, :, 2:].float().std() > 60
+
+
 def test_the_scale_ignores_held_out_images_and_an_unknown_one_is_refused():
     def save(path, peak):
         Path(path).parent.mkdir(parents=True, exist_ok=True)

@@ -30,9 +30,9 @@ def contents(folder):
 
 
 def close(values):
-    """Another processor rounds differently."""
+    """Another processor rounds differently, and so breaks AUROC's ties differently."""
     return {
-        key: pytest.approx(value, rel=1e-3, abs=1e-4) if isinstance(value, float) else value
+        key: pytest.approx(value, rel=1e-3, abs=0.02 if "auroc" in key else 1e-4) if isinstance(value, float) else value
         for key, value in values.items()
         if "per_second" not in key
     }
@@ -83,10 +83,20 @@ def test_a_sweeps_new_trials_have_the_rows_and_the_monitor_of_its_old_ones(expec
     ],
 )
 def test_a_stored_config_takes_no_new_default(cli, arguments):
+    pd.read_csv("series.csv")[:-1].to_csv("series.csv", index=False)  # so that no stored rows serve
     out = cli("check", *arguments, "data.path=series.csv")[1]
     assert "best by val/accuracy" in out and "split at random" in out
     out = cli("check", "data=table", "data.path=series.csv", "data.target=y")[1]
     assert "best by val/loss" in out and "split by time" in out
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [("table", ["--config-dir", "table", "--config-name", "config"]), ("sweep", ["experiment=sweep/best.yaml"])],
+)
+def test_a_repeat_on_the_same_data_gives_the_same_scores(cli, expected, name, arguments):
+    assert cli(*arguments, f"data.path={expected[name]['data']}", "device=cpu", "out=again")[0] == 0
+    assert metrics("again") == close(trainkit.load(name).metrics)
 
 
 def test_a_file_that_was_misread_is_refused_with_that_reason_and_the_run_still_predicts(cli, expected):

@@ -46,6 +46,12 @@ def test_an_output_never_destroys_an_input_or_a_runs_file(cli, table_run, monkey
     assert contents() == before
 
 
+def test_predictions_do_not_replace_a_file_of_another_kind(cli, table_run):
+    write("net.py", "mine")
+    assert "is not a CSV file" in cli("predict", "run", "c.csv", "-o", "net.py")[2]
+    assert Path("net.py").read_text() == "mine"
+
+
 def test_a_folder_of_inputs_may_hold_its_predictions_but_loses_no_image(cli):
     train("data=images", f"data.path={write_photos('photos', count=4)}", "model=slnn", "epochs=1", "out=run")
     write_photos("new", count=2)

@@ -188,3 +188,47 @@ def test_a_second_ctrl_c_quits_at_once():
         time.sleep(0.2)
     assert "Traceback" not in process.communicate(timeout=30)[1]
     assert (process.returncode, metrics("run")["status"]) == (130, "interrupted")
+
+
+CALLBACKS = """
+    import pytorch_lightning as pl
+    from torch.nn.utils import prune
+
+    class Thaw(pl.Callback):
+        def setup(self, trainer, module, stage):
+            module.model[1:3].requires_grad_(False).eval()
+        def on_train_batch_start(self, trainer, module, *rest):
+            if trainer.global_step == 10:
+                module.model.requires_grad_(True).train()
+
+    class Prune(pl.Callback):
+        def on_train_start(self, trainer, module):
+            prune.l1_unstructured(module.model[1], "weight", 0.5)
+"""
+
+
+def test_what_a_callback_has_unfrozen_stays_so():
+    write("mine.py", CALLBACKS)
+    job = *NOISY, "epochs=2", "callbacks=[{_target_:mine.Thaw}]"
+    stop_at(30, train, *job, "out=run")
+    assert_identical(resume("run"), train(*job))
+
+
+def test_a_run_that_a_callback_pruned_opens_and_says_why_it_cannot_go_on():
+    write("mine.py", CALLBACKS)
+    run = train(*NOISY, "epochs=1", "callbacks=[{_target_:mine.Prune}]")
+    assert run.evaluate()["test/loss"] == run.metrics["test/loss"] and (run.model[1].weight == 0).float().mean() == 0.5
+    with pytest.raises(trainkit.Mistake, match=r"its model gained 1\.weight_mask"):
+        resume(run.path, "epochs=2")
+    assert metrics(run)["status"] == "finished"
+
+
+def test_init_refuses_columns_in_another_order_and_names_other_classes():
+    frame, job = customers()[["age", "rate", "churn"]], ("data=table", "data.path=t.csv", "data.target=churn")
+    frame.to_csv("t.csv", index=False)
+    init = f"init={train(*job, 'epochs=1').path}"
+    frame.replace({"Yes": "Gone"}).to_csv("t.csv", index=False)
+    assert "it had other classes" in trainkit.check(*job, init)
+    frame.iloc[:, ::-1].to_csv("t.csv", index=False)
+    with pytest.raises(trainkit.Mistake, match="Put them in its order: age, rate"):
+        trainkit.check(*job, init)

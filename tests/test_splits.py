@@ -105,6 +105,15 @@ SERIES = {
     "by store, then by day": panel,
     "short stretches": lambda: panel(60, 10),
     "by day, then by store": lambda: panel().sort_values(["day", "store"]),
+    "by day, store and item": lambda: (
+        panel(24)
+        .assign(
+            item=lambda f: f.store.str[1:].astype(int) % 6,
+            store=lambda f: f.store.str[1:].astype(int) // 6,
+            y=lambda f: f.y + 100 * np.random.default_rng(0).normal(size=24).repeat(60) * 30,
+        )
+        .sort_values(["day", "store", "item"])
+    ),
     "with no column for the store": lambda: panel().drop(columns="store"),
 }
 OTHERS = {

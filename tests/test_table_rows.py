@@ -60,7 +60,7 @@ def report(data):
     [
         ["T", "N", "Y", "F"], ["Y", "N", "F"], ["0", "1", "Y", "N"], ["10", "100", "1,000", "10,000", "100,000"],
         ["1", "1.000", "2.500"], ["NA", "EMEA", "APAC", "LATAM"], ["Na", "Mg", "Ca", "K"], ["mW", "MW", "kWh"],
-        ["AaBb", "aaBb", "AABB"],
+        ["AaBb", "aaBb", "AABB"], ["CM7", "Cm7", "C", "c"], ["250", "250.0", "250.00", "V58"],
     ],
 )  # fmt: skip
 def test_different_labels_stay_apart(labels):
@@ -365,3 +365,81 @@ def test_any_format_gives_what_the_frame_itself_does(moments, labels, suffix):
     }
     writers.get(suffix, frame.to_csv)(f"new.{suffix}")
     np.testing.assert_array_equal(raw(data, f"new.{suffix}"), raw(data, frame))
+
+
+def sales():
+    random = np.random.default_rng(0)
+    amounts = {"units": random.integers(1, 90, 60), "y": random.uniform(10, 500, 60).round(2)}
+    return pd.DataFrame({"region": np.repeat(["north", "south", "east"], 20), **amounts})
+
+
+def total(frame, label):
+    return pd.DataFrame({"region": [label], "units": frame.units.sum(), "y": frame.y.sum().round(2)})
+
+
+@pytest.mark.parametrize(
+    "parts",
+    [
+        lambda f: [f, total(f, "")],
+        lambda f: [f, total(f, "Yhteensä")],
+        lambda f: [total(f, "Total"), f],
+        lambda f: [
+            *(p for name, g in f.groupby("region", sort=False) for p in (g, total(g, f"{name} Total"))),
+            total(f, "Grand Total"),
+        ],
+        lambda f: [p for _, g in f.groupby("region", sort=False) for p in (g, total(g, "Subtotal"))],
+    ],
+)
+def test_a_row_that_adds_up_others_is_a_total_wherever_it_is_and_whatever_its_name(parts):
+    data = data_of(pd.concat(parts(sales())))
+    assert "totals: line" in report(data)
+    np.testing.assert_array_equal(all_rows(data), all_rows(data_of(sales())))
+
+
+@pytest.mark.parametrize("place", [0, 1, 3])
+def test_ditto_marks_are_named_and_lose_no_row(place):
+    frame = numbers()
+    frame.insert(place, "site", ["here"] * 30 + ["DITTO"] * 2 + ["there"] * 88)
+    write("t.csv", frame.to_csv(index=False).replace("DITTO", '"'))
+    with pytest.raises(Mistake, match="line 32: a quote is opened"):
+        load_table("t.csv", "y")
+
+
+@pytest.mark.parametrize("form", ["%y-%m-%d", "%y/%m/%d", "%Y%m%d"])
+def test_dates_that_start_with_a_short_year_or_have_no_separators(form):
+    days = pd.date_range("2021-01-01", periods=120, freq="5D")
+    expected, data = all_rows(data_of(numbers(day=days))), data_of(numbers(day=days.strftime(form)))
+    for found in (all_rows(data), raw(data, pd.read_csv("t.csv"))):
+        np.testing.assert_array_equal(found, expected)
+    np.testing.assert_array_equal(raw(data, numbers(day=days.strftime(form))[:1]), expected[:1])
+
+
+@pytest.mark.parametrize("frequency", ["MS", "ME"])
+def test_a_monthly_series_with_short_years_keeps_its_days_first(frequency):
+    days = pd.date_range("2001-01-01", periods=280, freq=frequency)
+    short = data_of(numbers(280, day=days.strftime("%d/%m/%y")), dayfirst=True)
+    np.testing.assert_array_equal(all_rows(short), all_rows(data_of(numbers(280, day=days))))
+
+
+def test_one_odd_date_does_not_turn_the_others_round():
+    days = pd.date_range("2020-01-01", periods=120, freq="3D")
+    data = data_of(numbers(day=days.strftime("%d/%m/%Y")))
+    np.testing.assert_array_equal(raw(data, numbers(day=days.strftime("%m/%d/%Y"))), all_rows(data))
+    with pytest.raises(Mistake, match="row 12: '05/13/2020' in column 'day' has its day and month the other way"):
+        raw(data, numbers(12, day=[f"{n:02d}/12/2020" for n in range(1, 12)] + ["05/13/2020"]))
+
+
+def test_percentages_are_not_mistaken_for_fractions():
+    shares = np.arange(120) * 7 % 100
+    texts, fractions = numbers(share=[f"{n}%" for n in shares]), numbers(share=shares / 100)
+    assert raw(data_of(texts), numbers(share=shares))[:, 2].tolist() == shares.tolist()
+    for trained, new, words in ((texts, fractions, "holds fractions"), (fractions, texts, "holds percentages")):
+        with pytest.raises(Mistake, match=words):
+            raw(data_of(trained), new)
+
+
+def test_durations_as_pandas_writes_them_and_a_trailing_minus_are_numbers():
+    waits = pd.to_timedelta(np.arange(-5, 115) * 9777.5, "s")
+    data = data_of(numbers(wait=waits, owed=["513.57-", "7.25"]))
+    assert all_rows(data)[:, 2].tolist() == waits.total_seconds().tolist()
+    assert all_rows(data)[:2, 3].tolist() == pytest.approx([-513.57, 7.25])

@@ -96,9 +96,28 @@ def test_clipping_is_a_plain_loops(key, clip):
         "loss.reduction=sum",
         "loss.weight=[9,0,0,0,0,0,0,0,1,2] loss.label_smoothing=0.1",  # some parts of a step weigh nothing
         "loss=nll +loss.ignore_index=3",
+        "loss=custom loss._target_=own.Wrapped loss.weight=[9,1,1,1,1,1,1,1,1,2]",
+        "loss=custom loss._target_=own.ByRows loss.weight=[9,1,1,1,1,1,1,1,1,2]",
     ],
 )
 def test_accumulating_equals_a_larger_batch(loss):
+    write(
+        "own.py",
+        """
+        import torch
+
+        class Wrapped(torch.nn.Module):
+            def __init__(self, weight):
+                super().__init__()
+                self.inner = torch.nn.CrossEntropyLoss(weight)
+            def forward(self, output, y):
+                return 2 * self.inner(output, y)
+
+        class ByRows(torch.nn.CrossEntropyLoss):
+            def forward(self, output, y):
+                return torch.nn.functional.cross_entropy(output, y, self.weight, reduction="none").mean()
+        """,
+    )
     common = (*TINY, "precision=64", *loss.split())
     large, small = train(*common, "batch_size=200"), train(*common, "batch_size=10", "accumulate=20")
     torch.testing.assert_close(weights(small), weights(large))
@@ -118,6 +137,11 @@ def test_the_default_monitor_sees_a_rare_class(counts, overrides, monitor):
     np.savez("a.npz", x=np.linspace(0, 1, 100), y=np.repeat([0, 1], counts))
     header = trainkit.check("data=arrays", "data.path=a.npz", *overrides)
     assert f"best by {monitor}" in header and ("unchecked" in header) == (monitor == "train/loss")
+
+
+def test_a_batch_whose_classes_all_weigh_nothing_is_no_divergence():
+    run = train(*TINY, "loss.weight=[0,0,0,0,0,0,0,0,1,1]", "batch_size=8", "epochs=1")
+    assert run.metrics["val/loss"] < 0.3
 
 
 def test_the_kept_epoch_finds_a_rare_class():

@@ -17,7 +17,7 @@ from trainkit.data.dataset import Data
 from trainkit.data.description import Description
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.errors import Mistake, Problems, listing
-from trainkit.training import devices, metrics, ranking
+from trainkit.training import class_weights, devices, metrics, ranking
 from trainkit.training.devices import Ranks
 from trainkit.training.fit import check_limits, make_trainer
 from trainkit.training.probe import probe
@@ -87,6 +87,9 @@ def build(config: Config, ranks: Ranks | None = None, loaded: dict[str, Data] | 
         notes=[f"note    {note}" for note in notes],
         **{key: config[key] for key in PASSED_ON},
     )
+    objective, in_parts = predictor.objective, setup.accumulate * setup.processes > 1
+    if data.description.classes:
+        objective.class_weights = class_weights.find(objective.loss, objective.width, in_parts)
     try_out(config, setup)
     return setup
 

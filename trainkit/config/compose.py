@@ -73,9 +73,10 @@ class Composer:
         self.trust = trust
         self.repeated: Config | None = None
         self._stored_code: Path | None = None
+        self._source: Path | None = None  # the run or sweep that the config comes from
         if config_dir and self.name == "config" and RunFolder.at(config_dir):
             self.repeated = stored.open_config(RunFolder.open(config_dir), trust)
-            config_dir, self.name = None, ROOT_CONFIG
+            self._source, config_dir, self.name = self.repeated.data_of, None, ROOT_CONFIG
         own = [Path(config_dir).absolute()] if config_dir else []
         self.configs = list(dict.fromkeys([*own, Path.cwd() / "configs", HOME / "configs"]))
         self.experiments = [
@@ -100,13 +101,14 @@ class Composer:
                 search_path.prepend(provider(self.name), f"{source.scheme()}://{folder}")
         loader = ConfigLoaderImpl(search_path)
         # In a lambda, because Hydra deep-copies its repository, and would copy a method's object along with it.
-        loader.repository = GatedRepository(search_path, self.trust, lambda folder: self._offer_code(folder))
+        loader.repository = GatedRepository(search_path, self.trust, lambda *found: self._take_from(*found))
         return loader
 
-    def _offer_code(self, folder: Folder) -> None:
+    def _take_from(self, folder: Folder, names_code: bool) -> None:
         """As an experiment, a stored file runs today's code. Its folder's copy serves where none of that is here."""
+        self._source = folder.path
         names = [path for path in folder.code.glob("*") if path.stem.isidentifier()]
-        if not any(Path(path.name).exists() or importlib.util.find_spec(path.stem) for path in names):
+        if names_code and not any(Path(path.name).exists() or importlib.util.find_spec(path.stem) for path in names):
             self._stored_code = folder.code
 
     def options(self, group: str) -> list[str]:
@@ -185,6 +187,8 @@ class Composer:
         if checked:
             problems += validate(config, settings, skip=set(GROUPS) if unsure & {"data", "experiment"} else unsure)
         problems.report()
+        if checked and self._source:
+            config.data_of, config.repeats = stored.with_the_same_data(self._source, config), True
         return config
 
     def _selection(self, override: Override) -> str:

@@ -1,5 +1,6 @@
 """The data and the model, built from a config. Using a stored run needs these alone, and so imports no Lightning."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -41,7 +42,10 @@ def load_data(config: Config, loaded: dict[str, Data] | None = None) -> Data:
     if key not in loaded:
         loaded.clear()  # one data set at a time keeps a worker's memory flat
         splitter = Splitter(*(config["data"][name] for name in SPLIT_KEYS))
-        loaded[key] = _read_as_stored(config, splitter, folder) if folder else _read(config, splitter)
+        if folder:
+            with suppress(*[Mistake] * config.repeats):  # a repeat may well be of other data
+                loaded[key] = _read_as_stored(config, splitter, folder)
+        loaded[key] = loaded.get(key) or _read(config, splitter)
     return loaded[key]
 
 
@@ -66,7 +70,7 @@ def _read_as_stored(config: Config, splitter: Splitter, folder: RunFolder) -> Da
         if (data := _read(config, splitter)).fingerprint != fingerprint:
             raise Mistake(
                 f"{shown(folder.path)} has a damaged data.json or splits.npz, and its data does not give them again. "
-                "Give the original with data.path=, or start a new run from this one's weights with init=."
+                "Restore that file, give the original data with data.path=, or start a new run with init=."
             )
         return data
 

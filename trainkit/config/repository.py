@@ -22,10 +22,10 @@ PLAIN_NAME = re.compile(r"\w[\w.-]*")
 
 
 class GatedRepository(ConfigRepository):
-    def __init__(self, search_path: ConfigSearchPath, trusted: bool, on_code: Callable[[Folder], None]) -> None:
-        """`on_code` is told of each folder whose file names code."""
+    def __init__(self, search_path: ConfigSearchPath, trusted: bool, on_folder: Callable[[Folder, bool], None]) -> None:
+        """`on_folder` is told of each folder that a file comes from, and whether the file names code."""
         super().__init__(search_path)
-        self.trusted, self.on_code = trusted, on_code
+        self.trusted, self.on_folder = trusted, on_folder
 
     def load_config(self, config_path: str) -> ConfigResult | None:
         result = super().load_config(config_path)
@@ -34,8 +34,7 @@ class GatedRepository(ConfigRepository):
             if not self.trusted and (reaches := list(_reaches(result, config_path, values))):
                 raise gate.Untrusted(folder, reaches)
             result.config = OmegaConf.create(gate.admit(without_calls(values), folder, self.trusted))
-            if gate.foreign_targets(values):
-                self.on_code(folder)
+            self.on_folder(folder, bool(gate.foreign_targets(values)))
         return result
 
 

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,7 +14,8 @@ from trainkit.config.tree import COMMAND_LINE, COMPONENTS, Config, Values, flatt
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, suggest
 from trainkit.files import shown
-from trainkit.runs.folder import Folder, RunFolder
+from trainkit.runs import migration
+from trainkit.runs.folder import Folder, RunFolder, open_run
 
 RESUMABLE = ("epochs", "patience", "device", "threads", "save_every", "log_every", "report_every")
 RESUMABLE += ("data.path", "data.test_path", "data.workers")  # type: ignore[assignment]
@@ -37,6 +39,20 @@ def with_code_of(folder: Folder, config: Config) -> Config:
         return replace(config, code=None)
     cwd = folder.record.get("cwd")
     return replace(config, code=Path(cwd) if cwd else None, stored_code=folder.code)
+
+
+def with_the_same_data(source: Path, config: Config) -> Path | None:
+    """The run in `source`, if `config` repeats its data settings. Then it must repeat its rows too."""
+    with suppress(Mistake):
+        folder = open_run(source)
+        theirs = migration.config(folder.config, folder).get("data", {})
+        if all(
+            theirs.get(key) == value
+            for key, value in config["data"].items()
+            if key not in ("path", "test_path", "augment")
+        ):
+            return folder.path
+    return None
 
 
 def storable(config: Config) -> Values:

@@ -21,6 +21,7 @@ class Config:
     code: Path | None = field(default_factory=Path.cwd)  # searched first for the user's own modules
     stored_code: Path | None = None  # a run's or sweep's copy of those modules
     data_of: Path | None = None  # a run whose data this is: it is read and split as that run has stored
+    repeats: bool = False  # whether this is a new run, which needs `data_of` only as long as the data is the same
     vouched: bool = True  # whether a run that is made from this counts as the user's own
     files: Callable[[], list[tuple[str, Values]]] = list  # each file that went in, with its values
     launcher: Values = field(default_factory=dict)

@@ -57,7 +57,7 @@ def _top_level(config: Config) -> Iterator[str]:
     known = [*root_values(), *GROUPS[:-1]]
     for key in dict.fromkeys([*known, *config.values]):
         if key not in config.values:
-            yield f"'{key}' cannot be removed. Set it to another value."
+            yield f"'{key}' is missing ({config.origin(key)}), and cannot be removed. Set it to another value."
         elif key not in known:
             # Name the key as it was typed, and look for it in every group: `lr` most likely means optim.lr.
             for typed in flatten({key: config[key]}):

@@ -9,6 +9,7 @@ from PIL import Image
 from trainkit.errors import Mistake
 
 TYPES = {"I;16": "uint16", "I": "int32", "F": "float32"}  # by Pillow's mode
+FEW_VALUES = 8  # as in a mask, where every value matters
 FULL_RANGE = [0.0, 65535.0]
 # For each pixel type: black, then white. With several whites, an image takes the first that holds it.
 Ranges = Mapping[str, Sequence[float]]
@@ -28,8 +29,17 @@ def extremes(image: Image.Image) -> Extremes | None:
     if not (kind := pixel_type(image)):
         return None
     values = np.asarray(image)
-    values = values[np.isfinite(values)]
-    return Extremes(kind, float(values.min()), float(values.max())) if values.size else Extremes(kind, 0.0, 0.0)
+    values = np.unique(values[np.isfinite(values)]).astype(np.float64)
+    if len(values) <= FEW_VALUES:
+        return Extremes(kind, *(values[[0, -1]].tolist() if len(values) else (0.0, 0.0)))
+    return Extremes(kind, -_before_a_leap(-values[::-1]), _before_a_leap(values))
+
+
+def _before_a_leap(values: np.ndarray) -> float:
+    """The highest of an image's rising, distinct values, without a hot pixel or a code for no data far beyond them."""
+    upper, start = values[len(values) // 2 :], values[len(values) // 4]
+    leaps = np.flatnonzero(np.diff(upper) > 10 * (upper[:-1] - start))
+    return float(upper[leaps[0] if len(leaps) else -1])
 
 
 def fit(found: Iterable[Extremes | None]) -> dict[str, list[float]]:
@@ -37,7 +47,7 @@ def fit(found: Iterable[Extremes | None]) -> dict[str, list[float]]:
     images, ranges = [each for each in found if each], {}
     for kind in sorted({each.type for each in images}):
         lows, highs = np.array([(each.low, each.high) for each in images if each.type == kind]).T
-        # A hot pixel or a code for no data, in a few images, must not leave the rest without contrast.
+        # A few odd images must not leave the rest without contrast.
         usual_low, usual_high = np.quantile(lows, 0.05, method="higher"), np.quantile(highs, 0.95, method="lower")
         reach = 3 * (usual_high - usual_low) or np.inf
         low, high = float(lows[lows >= usual_low - reach].min()), float(highs[highs <= usual_high + reach].max())

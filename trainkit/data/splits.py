@@ -92,7 +92,8 @@ class Splitter:
             notes.append(f"{counted(together, 'duplicate row')}, each kept in its twin's split")
         if apart := int(np.sum(small != copies)):
             notes.append(
-                f"{counted(apart, 'row')} in repeats too large to keep together count as separate observations"
+                f"{counted(apart, 'row')} in repeats too large to keep together count as separate observations. "
+                "If they are copies, as after oversampling, the scores are too good: remove them"
             )
         classes, best = np.zeros(count, int) if labels is None else labels, np.inf
         wanted = {name: np.bincount(classes[index], minlength=classes.max() + 1) for name, index in rows.items()}

@@ -44,6 +44,7 @@ def _of_table(description: Description) -> dict[str, Any]:
         if column.type == "number":
             return found | {"missing_numbers": gap_numbers(reading["missing"])}
         date = {"parts": column.parts, "dayfirst": bool(column.dayfirst), "last_year": column.last_year}
+        date["yearfirst"] = bool(column.yearfirst)
         return found | {"zone": column.zone} | (date if column.type == "date" else {})
 
     return {

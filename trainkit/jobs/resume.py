@@ -6,7 +6,7 @@ from trainkit import console
 from trainkit.config.build import build
 from trainkit.config.tree import Config, Values
 from trainkit.config.usercode import UserCode
-from trainkit.errors import Mistake
+from trainkit.errors import Mistake, listing
 from trainkit.files import naming, shown
 from trainkit.jobs import ranks, report, store
 from trainkit.jobs.options import Options
@@ -43,6 +43,11 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
         if checkpoint and checkpoint["progress"]["pruned"] and options.final:  # a trial, resumed by itself
             checkpoint["progress"] |= {"done": False, "pruned": False}
         setup = build(config, team, options.loaded)
+        if checkpoint and (added := checkpoint["state_dict"].keys() - setup.model.state_dict().keys()):
+            raise Mistake(
+                f"the run cannot be continued: its model gained {listing(sorted(added), 3)} while it trained. "
+                f"{checkpoints.START_ANEW}"
+            )
         # The same speed-ups give the same bits. Another device needs its own.
         moved = folder.record.get("device") != devices.describe(setup.device) or {"threads", "device.count"} & set(
             changes

@@ -14,7 +14,7 @@ from trainkit.errors import Interrupted, Mistake, RunFailed
 from trainkit.files import shown
 from trainkit.jobs import ranks, report, store
 from trainkit.jobs.options import Options
-from trainkit.runs import checkpoints
+from trainkit.runs import checkpoints, kept
 from trainkit.runs.folder import RunFolder, open_run
 from trainkit.training import devices, pictures, speed
 from trainkit.training.fit import fit
@@ -75,8 +75,9 @@ def run(
 def start_from_init(config: Config, setup: Setup) -> None:
     if config["init"]:
         # Only weights are read, so no code of that run's is ever run.
-        outcome = checkpoints.load_what_fits(setup.model, open_run(config["init"]))
-        setup.notes.append(f"init    {outcome}")
+        source = open_run(config["init"])
+        outcome = checkpoints.load_what_fits(setup.model, source)
+        setup.notes.append(f"init    {outcome}{kept.other_meanings(source, setup.data.description)}")
 
 
 @contextmanager

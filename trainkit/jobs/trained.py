@@ -41,7 +41,7 @@ class Trained:
             chosen = devices.choose(device, str(self.config["precision"]))
             predictor = build_predictor(self.config, self.description, chosen, self.folder.record.get("batch_size", 1))
         try:
-            predictor.model.load_state_dict(weights)
+            predictor.model.load_state_dict(checkpoints.without_masks(weights, predictor.model))
         except RuntimeError as error:
             reason = " ".join(str(error).split())[:300]
             raise Mistake(f"{shown(self.folder.best)} does not fit the model in config.yaml: {reason}") from None

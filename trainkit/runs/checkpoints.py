@@ -48,9 +48,17 @@ def best_weights(folder: RunFolder) -> dict[str, Any]:
     return load(folder.best)["state_dict"]
 
 
+def without_masks(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """`weights` with torch's pruning made permanent, where it came from a callback and so `model` does not have it."""
+    weights, own = dict(weights), model.state_dict()
+    for name in (name for name in own if name not in weights and {f"{name}_orig", f"{name}_mask"} <= weights.keys()):
+        weights[name] = weights.pop(f"{name}_orig") * weights.pop(f"{name}_mask")
+    return weights
+
+
 def load_what_fits(model: nn.Module, source: RunFolder) -> str:
     """Copies the weights that match by name and shape, and says which layers did not."""
-    theirs, ours = best_weights(source), model.state_dict()
+    theirs, ours = without_masks(best_weights(source), model), model.state_dict()
     fitting = {
         name: value
         for name, value in theirs.items()

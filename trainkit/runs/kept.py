@@ -10,7 +10,7 @@ import numpy as np
 from trainkit.data.dataset import Data
 from trainkit.data.description import Description
 from trainkit.data.splits import Rows
-from trainkit.errors import Mistake
+from trainkit.errors import Mistake, listing
 from trainkit.files import lacking, read_json, shown, write, write_json
 from trainkit.runs import migration
 from trainkit.runs.folder import MENDED, RunFolder
@@ -20,17 +20,17 @@ DESCRIBED = {key: type(value) for key, value in asdict(Description("", [], "")).
 
 
 def description(folder: RunFolder) -> Description:
-    path = folder.path / "data.json"
+    path, advice = folder.path / "data.json", "Restore it from a copy." if migration.is_old(folder) else MENDED
     try:
         values = migration.description(read_json(path), folder)
         if missing := lacking(values, DESCRIBED):
             raise KeyError(missing[0])
         return Description(**values)
     except Mistake as mistake:
-        raise Mistake(f"{mistake} {MENDED}") from None
+        raise Mistake(f"{mistake} {advice}") from None
     except (KeyError, TypeError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
-        raise Mistake(f"{shown(path)} is damaged: {reason}. {MENDED}") from None
+        raise Mistake(f"{shown(path)} is damaged: {reason}. {advice}") from None
 
 
 def rows(folder: RunFolder) -> Rows:
@@ -55,3 +55,19 @@ def store(folder: RunFolder, data: Data) -> None:
     np.savez(buffer, **numbers)
     write(folder.path / "splits.npz", buffer.getbuffer())
     write_json(folder.path / "data.json", asdict(data.description))
+
+
+def other_meanings(source: RunFolder, ours: Description) -> str:
+    """What to add to the report on weights from `source`, which may fit in shape and yet be for other things."""
+    if not is_whole(source):
+        return ""
+    theirs = description(source)
+    before, now = ([column["name"] for column in each.columns] for each in (theirs, ours))
+    if before != now and sorted(before) == sorted(now):
+        raise Mistake(
+            f"init={shown(source.path)} has its weights for these columns in another order. "
+            f"Put them in its order: {listing(theirs.reading['order'], 40)}."
+        )
+    same_inputs = before == now and all(a["levels"] == b["levels"] for a, b in zip(theirs.columns, ours.columns))
+    others = ["columns or categories"] * (not same_inputs) + ["classes"] * (theirs.classes != ours.classes)
+    return f"; it had other {' and '.join(others)}, which have to be learned anew" if others else ""

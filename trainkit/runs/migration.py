@@ -12,7 +12,7 @@ NEW_DATA_KEYS: dict[str, Values] = {"trainkit.data.tables.table": {"header": "au
 RANGES = {"uint16": [0, 65535], "int32": [0, 255, 65535], "float32": [0, 1, 255, 65535]}
 LAST_YEAR = 2069
 MISREAD = (
-    ", or trainkit 0.1 misread it, as it did stray quotes, merged cells, rows named like totals, "
+    ", or trainkit 0.1 misread it, as it did stray quotes, merged cells, totals, "
     "a first row with gaps and folders named like splits"
 )
 
@@ -58,6 +58,7 @@ def _column(column: Values) -> Values:
     short_numbers = (level for level in column["levels"] if re.fullmatch(r"-?[1-9]\d{0,2}", level))
     return {key: value for key, value in column.items() if key != "keep_na"} | {
         "last_year": LAST_YEAR,
+        "yearfirst": False,
         "zone": None,  # zones were dropped
         "kept": ["NA"] * column["keep_na"],
         "aliases": {f"{level}{mark}000": level for level in short_numbers for mark in ".,"},  # 10,000 was read as 10

@@ -67,7 +67,9 @@ def _groupings(
     sheet = reader.sheet
     if settings["split"] != "random":
         by = sheet.require(settings["split_by"] or next(column.name for column in columns if column.type == "date"))
-        yield groups_by(reader, settings["split"], by, places, Column(by, "date", last_year=migration.LAST_YEAR))
+        yield groups_by(
+            reader, settings["split"], by, places, Column(by, "date", yearfirst=False, last_year=migration.LAST_YEAR)
+        )
         return
     compared = list(y.reshape(len(y), -1).T)
     for column in columns:

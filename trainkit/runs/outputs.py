@@ -13,6 +13,7 @@ from trainkit.errors import Mistake
 from trainkit.files import delivering, naming, replacing, shown
 from trainkit.runs.folder import RunFolder, holder_of
 
+TEXT_SUFFIXES = ("", ".csv", ".txt")
 Output = AbstractContextManager[BinaryIO]
 
 
@@ -20,16 +21,24 @@ def for_predictions(path: str | Path, run: RunFolder, inputs: Any) -> Output:
     """Refuses at once, so that no work is wasted. The file is touched only inside the `with`."""
     named = inputs if isinstance(inputs, list) else [inputs]
     files = [Path(item).expanduser() for item in named if isinstance(item, str | os.PathLike)]
-    return _output(Path(path).expanduser(), run, files, _is_predictions)
+    path = Path(path).expanduser()
+    output = _output(path, run, files, _is_predictions)
+    if path.suffix.lower() not in TEXT_SUFFIXES:
+        _refuse_unless_earlier(path, _is_predictions, "is not a CSV file")
+    return output
 
 
 def for_export(path: str | Path, run: RunFolder) -> Output:
     path = Path(path).expanduser()
     output = _output(path, run, [], _is_export)
-    with naming(path, Mistake):
-        if path.is_file() and path.stat().st_size and not _is_planted(path) and not _is_export(path):
-            raise _lost(path, "is not an earlier export")
+    _refuse_unless_earlier(path, _is_export, "is not an earlier export")
     return output
+
+
+def _refuse_unless_earlier(path: Path, is_earlier: Callable[[Path], bool], why: str) -> None:
+    with naming(path, Mistake):
+        if path.is_file() and path.stat().st_size and not _is_planted(path) and not is_earlier(path):
+            raise _lost(path, why)
 
 
 def _output(path: Path, run: RunFolder, inputs: Sequence[Path], is_earlier: Callable[[Path], bool]) -> Output:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainkit.data.description import Description
 from trainkit.data.preprocess import needs_double
 from trainkit.errors import Mistake
+from trainkit.training.class_weights import ClassWeights, is_torchs
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 PER_CLASS = (nn.BCEWithLogitsLoss, nn.BCELoss)
@@ -40,6 +41,7 @@ class Objective(nn.Module):
             if any(p.requires_grad for p in loss.parameters()):
                 raise Mistake(f"loss '{name}' has parameters to train. Only the model's are trained: move them there.")
             loss.to(dtype)
+        self.class_weights: ClassWeights | None = None  # set for training, if they divide the loss
         self.needs_double = needs_double(description.target_center, description.target_scale)
         # In float64 and on the CPU, whatever the device: targets can be large numbers that differ little.
         self.center = torch.tensor(description.target_center or 0, dtype=torch.float64)
@@ -86,21 +88,16 @@ class Objective(nn.Module):
             output = output.log_softmax(1)  # leaves log-probabilities as they are, so either kind of model works
         return self.loss(output, y)
 
-    @property
-    def weighs_rows(self) -> bool:
-        """Whether the loss is a mean over its classes' weights, and not over rows."""
-        loss: Any = self.loss
-        by_class = type(loss) in (nn.CrossEntropyLoss, nn.NLLLoss) and not self.summed
-        return by_class and (loss.weight is not None or loss.ignore_index >= 0)
-
     def row_weights(self, y: Tensor) -> Tensor:
-        loss: Any = self.loss
-        counted = (y != loss.ignore_index).to(self.dtype)
-        return counted if loss.weight is None else counted * loss.weight[y]
+        """For a loss that has `class_weights`."""
+        assert self.class_weights
+        return self.class_weights.of(y).to(self.dtype)
 
     def weighted_sum(self, output: Tensor, y: Tensor) -> Tensor:
         """The loss before it is divided by the sum of `row_weights`, which for a part of a batch may be 0."""
         loss: Any = self.loss
+        if not is_torchs(loss):
+            return self(output, y) * self.row_weights(y).sum()
         output, smoothing = self.shaped(output, len(y)).to(self.dtype), getattr(loss, "label_smoothing", 0.0)
         return F.cross_entropy(
             output, y, loss.weight, ignore_index=loss.ignore_index, reduction="sum", label_smoothing=smoothing

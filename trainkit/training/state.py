@@ -43,6 +43,11 @@ class State:
         checkpoint, self.checkpoint = self.checkpoint, None
         if not checkpoint or not self.progress.step:
             return
+        if "frozen" in checkpoint:
+            for name, parameter in self.setup.model.named_parameters():
+                parameter.requires_grad_(name not in checkpoint["frozen"])
+            for name, module in self.setup.model.named_modules():
+                module.training = name not in checkpoint["eval"]
         plateau = isinstance(self.schedule, ReduceLROnPlateau)
         if plateau:
             self.schedule.load_state_dict(checkpoint["schedule"])
@@ -95,6 +100,9 @@ class State:
             "progress": asdict(self.progress),
             "optimizer": plain(self.optimizer.state_dict()),
             "schedule": plain(plateau and plateau.state_dict()),
+            # A callback may have changed these, once and for all.
+            "frozen": [name for name, p in self.setup.model.named_parameters() if not p.requires_grad],
+            "eval": [name for name, module in self.setup.model.named_modules() if not module.training],
             "scaler": self.step.scaler and self.step.scaler.state_dict(),
             "callbacks": {callback.state_key: plain(callback.state_dict()) for callback in self.setup.callbacks},
         }

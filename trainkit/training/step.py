@@ -33,6 +33,7 @@ class Step:
         self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
         self.scaler = torch.amp.GradScaler(predictor.device.type) if predictor.low == torch.float16 else None
         self.needs_closure = needs_closure(optimizer)
+        self.may_weigh_nothing = bool(self.objective.class_weights and self.objective.class_weights.have_zeros)
         self.unclipped_norm: Tensor | None = None
         # The joints at which Lightning's hooks and the speed-ups come in.
         self.forward: Callable[[Tensor], Tensor] = predictor.model
@@ -57,14 +58,15 @@ class Step:
         for parameter in self.parameters:  # zero_grad, without the profiler span that costs more than it does
             parameter.grad = None
         losses, in_parts = [], len(batches) > 1 or self.ranks.world > 1
-        row_weight = self._mean_row_weight(batches) if in_parts and self.objective.weighs_rows else None
+        weighted = self.objective.class_weights and (in_parts or self.may_weigh_nothing)
+        per_weight = self._per_weight(batches) if weighted else None
         for x, y, weight in batches:
             with self.autocast():
                 output = self.forward(x)
-            if row_weight is None:
+            if per_weight is None:
                 loss = self.objective(output, y)
             else:
-                loss = self.objective.weighted_sum(output, y) / (len(y) * row_weight)
+                loss = self.objective.weighted_sum(output, y) * per_weight / len(y)
             if weight != 1:
                 loss = loss * weight
             self.backward(self.scaler.scale(loss) if self.scaler else loss)
@@ -78,10 +80,11 @@ class Step:
             self.unclipped_norm = clip_grad_norm_(self.parameters, self.clip_norm)
         return sum(losses[1:], losses[0])
 
-    def _mean_row_weight(self, batches: Sequence[Batch]) -> Tensor:
-        """Over the whole step, on every rank: each part must be divided by what one large batch would be."""
+    def _per_weight(self, batches: Sequence[Batch]) -> Tensor:
+        """One over the mean class weight of the whole step on every rank, as in one large batch. 0 if that is 0."""
         parts = [self.objective.row_weights(y).mean() * weight for _, y, weight in batches]
-        return self.ranks.mean(torch.stack(parts).sum())
+        mean = self.ranks.mean(torch.stack(parts).sum())
+        return torch.where(mean > 0, 1 / mean, 0)
 
     def gradient_norm(self) -> float:
         """The last step's, before it was clipped by norm."""

@@ -110,7 +110,16 @@ def read_again(kept: Kept, path: Path, test_path: str | None, held_out: tuple[st
     description = replace(kept.description)
     own = encode.read(description, encode.own_table(description, path), labelled=True)
     assert own.y is not None
-    return with_test_file(path.name, description, (own.x, own.y), test_path, kept.cut(len(own.y), held_out))
+    data = with_test_file(path.name, description, (own.x, own.y), test_path, kept.cut(len(own.y), held_out))
+    about = report.columns(description, own.x[has_target(own.y)], {})
+    return replace(
+        data,
+        report=[
+            *about,
+            "read and split as the stored run was",
+            *summary.of_target(data, ", ".join(description.targets), inferred=False),
+        ],
+    )
 
 
 def with_test_file(name: str, description: Description, own: Arrays, test_path: str | None, rows: Rows) -> Data:

@@ -15,6 +15,8 @@ SAMPLE = 2000
 GAPS = {"", "na", "n/a", "#n/a", "nan", "null", "?", "<na>"}
 GAP_SPELLINGS = sorted({"".join(case) for word in GAPS for case in itertools.product(*zip(word, word.upper()))})
 DECORATION = r"[$€£¥₹]\s*|\s*[%$€£¥₹]$|^'"  # the apostrophe is how a spreadsheet marks a number as text
+DURATION = r"^(?P<d>-?\d+) days?,? \+?(?P<h>\d\d?):(?P<m>\d\d):(?P<s>\d\d(?:\.\d+)?)$"  # as pandas writes one
+SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 
 
 def _number_pattern(mark: str, other: str) -> str:
@@ -49,7 +51,14 @@ def is_whole(values: np.ndarray) -> bool:
 
 def _undecorated(text: pa.ChunkedArray) -> pa.ChunkedArray:
     text = pc.replace_substring_regex(text, DECORATION, "")
-    return pc.replace_substring_regex(text, r"^\((.*)\)$|^−(.*)$", r"-\1\2")
+    return pc.replace_substring_regex(text, r"^\((.*)\)$|^−(.*)$|^(.*\d[.,]\d+)-$", r"-\1\2\3")
+
+
+def _durations(text: pa.ChunkedArray) -> np.ndarray:
+    """In seconds, or NaN."""
+    parts = pc.extract_regex(text, DURATION)
+    seconds = [to_numpy(pc.struct_field(parts, name).cast(pa.float64())) * size for name, size in SECONDS.items()]
+    return np.sum(seconds, 0)
 
 
 def _floats(text: pa.ChunkedArray) -> np.ndarray | None:
@@ -88,7 +97,7 @@ class Cells:
     def readable(self) -> dict[str, np.ndarray]:
         """Which of the sample's cells are numbers under each decimal mark."""
         text = _undecorated(self.sample)
-        return {mark: to_numpy(pc.match_substring_regex(text, pattern)) for mark, pattern in PATTERNS.items()}
+        return {mark: to_numpy(pc.match_substring_regex(text, f"{form}|{DURATION}")) for mark, form in PATTERNS.items()}
 
     @property
     def mark(self) -> str | None:
@@ -107,12 +116,17 @@ class Cells:
             if (values := _floats(plain)) is None:  # type: ignore[assignment]
                 text = _undecorated(text)
                 readable = pc.match_substring_regex(text, PATTERNS[mark])
-                unreadable = to_numpy(pc.invert(readable).fill_null(False))
                 digits = pc.replace_substring_regex(pc.if_else(readable, text, None), rf"[^-+\deE{point}]", "")
                 values = to_numpy(pc.replace_substring(digits, ",", ".").cast(pa.float64()))
+                values = np.fmin(values, _durations(text)) if not pc.all(readable).as_py() else values
+                unreadable = np.isnan(values) & to_numpy(text.is_valid())
         for code in gap_numbers(self.missing):
             values = np.where(values == code, np.nan, values)
         return values, np.flatnonzero(unreadable | np.isinf(values))
+
+    @property
+    def percent(self) -> bool:
+        return not self.typed and bool(pc.all(pc.ends_with(self.sample, "%"), min_count=1).as_py())
 
     @cached_property
     def _encoded(self) -> pa.DictionaryArray:

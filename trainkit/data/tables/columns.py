@@ -31,11 +31,13 @@ class Column:
 
     name: str
     type: str
+    percent: bool = False  # whether numbers were written with %
     parts: list[str] = field(default_factory=list)  # of a date
     dayfirst: bool | None = None
+    yearfirst: bool | None = None
     last_year: int | None = None  # of the hundred that two digits stand for
     zone: int | None = None  # seconds ahead of UTC, of the clock that other zones are brought to
-    exact: bool = False  # whether letter case matters
+    exact: bool = False  # whether letter case and trailing zeros matter
     kept: list[str] = field(default_factory=list)  # usual codes for a gap that are labels here
     levels: list[str] = field(default_factory=list)  # a category's vocabulary; "" stands for a missing cell
     aliases: dict[str, str] = field(default_factory=dict)  # more names for its levels
@@ -71,6 +73,8 @@ class Reader:
         sample = cells.sample.to_pylist()
         if not sample:
             return EMPTY
+        if len(set(sample)) >= 5 and pc.all(pc.match_substring_regex(cells.sample, dates.COMPACT)).as_py():
+            return "date"
         if cells.typed:
             return "number"
         numeric = cells.readable["point"] | cells.readable["comma"]
@@ -108,7 +112,7 @@ class Reader:
     def seconds(self, column: Column, name: str, learn: bool = False) -> np.ndarray:
         """With `learn`, this file settles the column's century and zone."""
         codes, texts = self.cells[name].distinct()
-        found = dates.read_dates(texts, column.last_year)
+        found = dates.read_dates(texts, column.last_year, column.yearfirst)
         orders = (self.reading.dayfirst, found.order(), column.dayfirst)
         dayfirst = next((order for order in orders if order is not None), None)
         if dayfirst is None and len(found.ambiguous):
@@ -117,8 +121,17 @@ class Reader:
                 f"{self.sheet.where(row)}: '{texts[found.ambiguous[0]]}' in column '{name}' could have the day or "
                 "the month first. Set data.dayfirst=true or data.dayfirst=false."
             )
+        if self.reading.dayfirst is None and column.dayfirst not in (None, dayfirst) and len(found.ambiguous):
+            telling = found.only(bool(dayfirst))
+            if 4 * len(telling) < len(found.ambiguous):  # in another order, most dates would show it
+                row = int(np.argmax(codes == telling[0]))
+                raise Mistake(
+                    f"{self.sheet.where(row)}: '{texts[telling[0]]}' in column '{name}' has its day and month the "
+                    "other way round from the training file. Correct it, or set data.dayfirst."
+                )
+            self.notes[name] = f"{name}: read with the {'day' if dayfirst else 'month'} first, unlike the training file"
         if learn:
-            column.dayfirst, column.last_year = dayfirst, found.last_year
+            column.dayfirst, column.last_year, column.yearfirst = dayfirst, found.last_year, found.yearfirst
             if len(years := found.short_years):
                 self.notes[name] = f"{name}: two-digit years are read as {years.min():.0f} to {years.max():.0f}"
         clock = found.day_first if dayfirst else found.month_first
@@ -138,6 +151,7 @@ class Reader:
     def values(self, column: Column, name: str, learn: bool = False) -> dict[str, np.ndarray]:
         """The inputs that a number, time or date gives, by name. `name` is the column's in this file."""
         if column.type == "number":
+            column.percent = self.cells[name].percent if learn else column.percent
             return {column.name: self.numbers(name)}
         if column.type == "time":
             codes, texts = self.cells[name].distinct()

@@ -20,6 +20,7 @@ DATE = (
     rf"(?:{_GAP}(?P<c>\d{{1,4}})日?(?:[t ,]+{_TIME})?)?$"
 )
 TIME = rf"^{_TIME}$"
+COMPACT = r"^((?:19|20)\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])$"  # 20210304
 _NAMES = "january february march april may june july august september october november december".split()  # noqa: SIM905
 MONTHS = {spelling: number for number, name in enumerate(_NAMES, 1) for spelling in (name, name[:3], name[:4])}
 PARTS = {
@@ -39,13 +40,19 @@ class Dates:
     month_first: np.ndarray
     zones: np.ndarray  # seconds ahead of UTC, or NaN
     last_year: int  # of the hundred that two digits stand for
+    yearfirst: bool
     short_years: np.ndarray  # the years that were written so
     versions: bool  # whether they look more like 1.2.3 than like dates
 
     def order(self) -> bool | None:
         """Whether days come first, if the dates show it."""
-        lead = int(np.isfinite(self.day_first).sum()) - int(np.isfinite(self.month_first).sum())
+        lead = len(self.only(True)) - len(self.only(False))
         return lead > 0 if lead else None
+
+    def only(self, dayfirst: bool) -> np.ndarray:
+        """The dates that no other order can read."""
+        this, other = (self.day_first, self.month_first) if dayfirst else (self.month_first, self.day_first)
+        return np.flatnonzero(np.isfinite(this) & np.isnan(other))
 
     @property
     def ambiguous(self) -> np.ndarray:
@@ -98,15 +105,29 @@ def _last_year(short: np.ndarray, full: np.ndarray) -> int:
     return int(max(full.max(), min((full.min() + full.max()) // 2 + 50, max(full.max(), now) + 15)))
 
 
-def read_dates(text: pa.Array, last_year: int | None = None) -> Dates:
-    fields = _fields(text, DATE)
+def _starts_with_years(first: np.ndarray, last: np.ndarray) -> bool:
+    """If the last part is a day, and the first cannot be one, or changes as slowly as years do."""
+    if not len(first) or last.min() < 1 or last.max() > 31:
+        return False
+    years, days = np.unique(first), np.unique(last)
+    unbroken = np.ptp(years) < 2 * len(years) and years[0] > 1  # unlike the 1st, or the last day, of each month
+    return bool(
+        years[-1] > 31 or (unbroken and len(days) >= max(12, 2 * len(years)) and (years[0] < 28 or days[-1] > 29))
+    )
+
+
+def read_dates(text: pa.Array, last_year: int | None = None, yearfirst: bool | None = None) -> Dates:
+    """`yearfirst` is for dates such as 21-03-04. What is not given is settled from `text`."""
+    fields = _fields(pc.replace_substring_regex(text, COMPACT, r"\1-\2-\3"), DATE)
     a, b, c = (_integers(fields[name]) for name in "abc")
+    two_digits = (a < 100) & (b <= 12) & (c < 100)
+    yearfirst = _starts_with_years(a[two_digits], c[two_digits]) if yearfirst is None else yearfirst
     a_name, b_name = (
         np.array([*MONTHS.values(), np.nan])[to_numpy(pc.index_in(fields[name], pa.array(MONTHS)).fill_null(-1))]
         for name in "ab"
     )
     month_only, dotted = _equal(fields["c"], ""), _equal(fields["gap"], ".")  # nobody writes month.day.year
-    year_first, clock = a > 999, _seconds(fields)
+    year_first, clock = (a > 999) | (two_digits & yearfirst), _seconds(fields)
     late_year = np.where(month_only, np.where((b > 999) & ~dotted, b, np.nan), c)
     year = np.where(year_first, np.where(month_only & dotted, np.nan, a), late_year)
     short = year < 100
@@ -124,7 +145,9 @@ def read_dates(text: pa.Array, last_year: int | None = None) -> Dates:
         first, following = (start.astype("datetime64[D]").astype("int64") for start in (months, months + 1))
         return np.where(valid & (day <= following - first), (first + day - 1) * DAY + clock, np.nan)
 
-    return Dates(under(np.ones_like(dotted)), under(dotted), _zones(fields), last_year, year[short], versions)
+    return Dates(
+        under(np.ones_like(dotted)), under(dotted), _zones(fields), last_year, yearfirst, year[short], versions
+    )
 
 
 def date_parts(seconds: np.ndarray) -> dict[str, np.ndarray]:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 from trainkit.data.dataset import Inputs, has_target
 from trainkit.data.description import Description
 from trainkit.data.tables import report
+from trainkit.data.tables.cells import is_whole
 from trainkit.data.tables.columns import LABELS, Column, Reader, by_rows, side_by_side
 from trainkit.data.tables.files import from_memory, read_file
 from trainkit.data.tables.sheet import Expected, Reading
@@ -55,6 +56,7 @@ def read(description: Description, reader: Reader, labelled: bool) -> Inputs:
         return [reader.codes(column, name)] if column.type in LABELS else list(reader.values(column, name).values())
 
     found = side_by_side(values, columns)
+    _refuse_other_percentages(description, reader, columns, found)
     result = Inputs(by_rows([each for inputs in found for each in inputs], description.raw_dtype))
     result.notes = [*sheet.notes, *sorted(reader.notes.values())]
     for column, (codes, *_) in zip(columns, found):
@@ -74,6 +76,24 @@ def read(description: Description, reader: Reader, labelled: bool) -> Inputs:
     if id_name := description.reading["id"] and sheet.find(description.reading["id"]):
         result.id_name, result.ids = id_name, pc.utf8_trim_whitespace(sheet.columns[id_name].cast(pa.string()))
     return result
+
+
+def _refuse_other_percentages(
+    description: Description, reader: Reader, columns: list[Column], found: list[list[np.ndarray]]
+) -> None:
+    """79% is read as 79 from text, but a spreadsheet stores it as 0.79."""
+    inputs = ((column, values) for column, each in zip(columns, found) for values in each)
+    for (column, values), center, scale in zip(inputs, description.center, description.scale):
+        name, usual = reader.sheet.require(column.name), abs(center) + scale
+        if column.type == "number" and (column.percent or usual < 1.5):
+            percent, largest = reader.cells[name].percent, np.fmax.reduce(np.abs(values), initial=0)
+            as_fractions = column.percent and not percent and usual > 5 and largest <= 1.5 and not is_whole(values)
+            if as_fractions or (percent and not column.percent and largest > 10 * max(usual, 0.5)):
+                ours, theirs = ("fractions", "percentages") if as_fractions else ("percentages", "fractions")
+                raise Mistake(
+                    f"column '{name}' of {reader.sheet.name} holds {ours}, but the run was trained on {theirs}: "
+                    "79% is read as 79 from text, and as 0.79 from a workbook. Write it as it was for training."
+                )
 
 
 def _targets(description: Description, reader: Reader, names: list[str]) -> np.ndarray:

@@ -77,7 +77,7 @@ def _encoding(path: Path, opener: Opener) -> str:
     if match is None:
         raise Mistake(
             f"{path.name} is not text in UTF-8, UTF-16, cp1252 or GB18030. If it is text, name its encoding, "
-            "as in data.encoding=cp1251. If it is a zip file, unpack it."
+            "as in data.encoding=cp1251. If it is packed as .zip or .xz, unpack it."
         )
     return match.encoding
 

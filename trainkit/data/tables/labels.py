@@ -12,26 +12,33 @@ THOUSANDS = r"-?[1-9]\d{0,2}([.,]\d{3})+"
 
 
 def label_key(spelling: str, kind: str, exact: bool) -> str:
-    """What is left of a label without its letters' case and width, a last full stop, or a spreadsheet's `.0`."""
+    """What is left of a label without its letters' case and width, a last full stop, or a spreadsheet's `.0`.
+
+    An `exact` one keeps its case and its zeros.
+    """
     # Not all of NFKC, which would take m² for m2.
     spelling = re.sub("[\uff01-\uff5e]+", lambda wide: unicodedata.normalize("NFKC", wide[0]), spelling)
     whole = re.fullmatch(r"(-?\d+)[.,]0+", spelling)
-    key = whole[1] if whole and not re.fullmatch(THOUSANDS, spelling) else spelling.rstrip(".") or spelling
+    key = (
+        whole[1] if whole and not exact and not re.fullmatch(THOUSANDS, spelling) else spelling.rstrip(".") or spelling
+    )
     key = key if exact else key.casefold()
     return BOOLEANS.get(key, key) if kind == "boolean" else key
 
 
 def label_style(spellings: Sequence[str]) -> tuple[str, bool]:
-    """Whether labels are a `boolean` or a `category`, and whether letter case tells them apart, as in AA, Aa and aa."""
-    cases = defaultdict(set)
-    for spelling in spellings:
-        key = label_key(spelling, "category", True)
-        cases[key.casefold()].add(key)
+    """Whether labels are a `boolean` or a `category`, and whether they are exact codes, as AA, Aa and aa are."""
+    cases, padded = defaultdict(set), Counter[str]()
+    for key in {label_key(spelling, "category", True) for spelling in spellings}:
+        plain = label_key(key, "category", False)
+        padded[plain] += plain != key.casefold()
+        cases[plain].add(key if plain == key.casefold() else plain)
     if _are_booleans(cases.keys()):
         return "boolean", False
     twins = [keys for keys in cases.values() if len(keys) > 1]
-    codes = bool(twins) and max(map(len, cases)) <= 2 and not cases.keys() <= {"m", "f"}
-    return "category", codes or any(map(_case_is_meant, twins))
+    short = all(len(re.sub(r"[\d#]", "", key)) <= 2 for key in cases) and not cases.keys() <= {"m", "f"}
+    # No spreadsheet writes one number as both 250.0 and 250.00, but codes for diseases differ so.
+    return "category", (short and bool(twins)) or any(map(_case_is_meant, twins)) or max(padded.values(), default=0) > 1
 
 
 def _are_booleans(keys: Collection[str]) -> bool:

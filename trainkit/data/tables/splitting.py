@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import combinations, islice
 
 import numpy as np
 import pyarrow.compute as pc
@@ -106,7 +106,15 @@ class Splitting:
             numbers = (self.values[column.name] for column in self.columns if column.type == "number")
             yield from (np.nan_to_num(values) for values in numbers if is_whole(values))
 
-        return islice((groups for groups in each() if 3 * len(np.unique(groups)) <= len(groups)), MOST_GROUPINGS)
+        def repeats(groups: np.ndarray) -> bool:
+            return 3 * len(np.unique(groups)) <= len(groups)
+
+        keys = []
+        for groups in islice(filter(repeats, each()), MOST_GROUPINGS):
+            keys.append(groups)
+            yield groups
+        together = (copies.equal_rows(some) for count in (2, 3) for some in combinations(keys[:4], count))
+        yield from (groups for groups in together if groups is not None and repeats(groups))  # a store and an item
 
     def _copies(self) -> np.ndarray | None:
         follow_from_days = {

@@ -8,21 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainkit.data.tables.cells import Cells
 from trainkit.data.tables.layout import HEAD_ROWS, Rows, is_gap, is_number_like, mostly_numbers
 from trainkit.data.tables.sheet import Sheet, tidy
+from trainkit.data.tables.totals import Totals
 from trainkit.errors import Mistake
-
-TOTAL = re.compile(r"(grand |sub)?(total|sum|mean|average)s?:?", re.IGNORECASE)
-LAST_ROWS = 5  # among which a total may be
 
 
 def _cells(table: pa.Table, row: int) -> list[str]:
     return [tidy(column[row].as_py() or "") for column in table.columns]
-
-
-def _head(column: pa.ChunkedArray) -> list[str]:
-    return [(cell or "").strip() for cell in column[:HEAD_ROWS].to_pylist()]
 
 
 def data_rows(sheet: Sheet, table: pa.Table, header: Rows, labels: Collection[str]) -> tuple[np.ndarray, list[int]]:
@@ -37,7 +30,9 @@ def data_rows(sheet: Sheet, table: pa.Table, header: Rows, labels: Collection[st
     empty = {row for row, cell in lone_cells.items() if not cell and table.column(0)[row].as_py() != ""}
     strays = {row for names in header for row in _repeats(table, names)}
 
-    usual = [cell for row, cell in enumerate(_head(first)) if row not in lone_cells and row not in strays]
+    usual = [
+        c or "" for row, c in enumerate(first[:HEAD_ROWS].to_pylist()) if row not in lone_cells and row not in strays
+    ]
     numeric, shapes = mostly_numbers(usual), set(map(_shape, usual))
     for row, cell in lone_cells.items():
         if cell and table.num_columns > 2 and not is_number_like(cell):
@@ -48,19 +43,13 @@ def data_rows(sheet: Sheet, table: pa.Table, header: Rows, labels: Collection[st
 
     keep = np.ones(len(table), bool)
     keep[list(empty | strays)] = False
-    for row in np.flatnonzero(keep)[-LAST_ROWS:].tolist():
-        last = _cells(table, row)
-        label = next(filter(None, last), "")
-        if TOTAL.fullmatch(label) and label.casefold() not in labels:
-            others = table.filter(keep & (np.arange(len(table)) != row))
-            if pc.any(pc.equal(others.column(last.index(label)), label)).as_py():
-                continue
-            if _is_total(last, last.index(label), others.slice(0, int(keep[:row].sum()))):
-                keep[row] = False
-                strays.add(row)
-            else:
-                sheet.notes.append(f"{sheet.unit} {sheet.lines[row]} starts with '{label}', but adds nothing up: kept")
-    return keep, [int(sheet.lines[row]) for row in strays]
+    kept = np.flatnonzero(keep)
+    totals = Totals(table if keep.all() else table.filter(keep), labels)
+    totals.find()
+    keep[kept[totals.rows]] = False
+    for row, label in totals.doubtful.items():
+        sheet.notes.append(f"{sheet.unit} {sheet.lines[kept[row]]} starts with '{label}', but adds nothing up: kept")
+    return keep, sheet.lines[[*strays, *kept[totals.rows]]].tolist()
 
 
 def _shape(cell: str) -> str:
@@ -75,30 +64,6 @@ def _repeats(table: pa.Table, header: list[str]) -> list[int]:
         return []
     same = pc.equal(pc.utf8_trim(table.column(header.index(name)), " \t\ufeff"), name).fill_null(False).to_numpy()
     return [row for row in np.flatnonzero(same)[:10_000].tolist() if _cells(table, row) == header]
-
-
-def _is_total(row: list[str], label: int, above: pa.Table) -> bool:
-    """Whether it cannot be data: its label stands among numbers, it lacks all other text, or it sums what is above."""
-    heads = [_head(column) for column in above.columns]
-    if mostly_numbers(heads[label]):
-        return True
-    if len(above) < 2:
-        return False
-    numeric = [index for index, cells in enumerate(heads) if mostly_numbers(cells)]
-    texts = [row[index] for index, cells in enumerate(heads) if index != label and index not in numeric and all(cells)]
-    sums = [_sums_up(row[index], above.column(index)) for index in numeric if row[index]]
-    return (bool(texts) and not any(texts)) or (bool(sums) and all(sums)) or sum(sums) >= max(2, len(sums) / 2)
-
-
-def _sums_up(cell: str, column: pa.ChunkedArray) -> bool:
-    """Whether a cell is the sum or the mean of a column, to the digits that it shows."""
-    cells = Cells(pa.chunked_array([*column.chunks, pa.array([cell])]), ())
-    mark = cells.mark or "point"
-    values = cells.numbers(mark)[0]
-    total, count = np.nansum(values[:-1]), max(np.isfinite(values[:-1]).sum(), 1)
-    decimals = re.search(r"\.(\d+)" if mark == "point" else r",(\d+)", cell)
-    rounding = 0.501 * 10.0 ** -len(decimals[1] if decimals else "") + 1e-6 * abs(values[-1])
-    return bool(min(abs(total - values[-1]), abs(total / count - values[-1])) <= rounding)
 
 
 def open_quote(sheet: Sheet, line: int) -> Mistake:
@@ -123,7 +88,10 @@ def refuse_open_quotes(sheet: Sheet, table: pa.Table, broken_cells: list[tuple[i
         return len(cells) == table.num_columns and all(checks)
 
     for row, column in sorted(broken_cells):
-        lines = [line.split(separator) for line in table.column(column)[row].as_py().splitlines() if line.strip()]
+        first, *others = re.split(r"\r\n|\r|\n", table.column(column)[row].as_py())
+        # The closing quote, as a ditto mark, may be all that there is of its cell.
+        others = [line for line in others[:-1] if line.strip()] + others[-1:] * bool(others[-1] or not column)
+        lines = [line.split(separator) or [""] for line in (first, *others)]
         if len(lines) < 2 or column + len(lines[0]) != table.num_columns:
             continue
         cells = _cells(table, row)
