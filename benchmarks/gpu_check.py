@@ -12,7 +12,9 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -31,7 +33,9 @@ METHOD = """
 Float32, batch 64 and Adam, on made-up data that is on the device. Contenders take turns; each figure is the median of
 the rounds, with the range. trainkit logs, validates and saves, and its time includes capturing its graphs. The loop
 under `torch.compile(mode="reduce-overhead")` has fused Adam, and its compiling is left out. Both loops keep torch's
-default of TF32 convolutions. The score is test accuracy, or else the loss."""
+default of TF32 convolutions. The score is test accuracy, but for SLNN the test loss."""
+REHEARSED = """
+A rehearsal shows that the check runs, and no more: with a fiftieth of the rows, trainkit's time is mostly start-up."""
 
 
 def within(seconds: float, *command: object, **options: object) -> str:
@@ -56,7 +60,7 @@ def tests(device: str, scratch: Path) -> tuple[list[str], bool]:
     # Under xdist, a test that crashes its process is reported, and the others go on in a new one.
     command += ["-n1"] * bool(importlib.util.find_spec("xdist"))
     trouble = within(FOR_THE_TESTS, *command, f"--junitxml={results}", cwd=HERE.parent, env=env)
-    lines, details = ["| Test | Result |", "|---|---|"], []
+    lines, details, counts = ["| Test | Result |", "|---|---|"], [], Counter()
     for case in ElementTree.parse(results).iter("testcase") if results.exists() else ():
         found = next((each for each in case if each.tag in ("failure", "error", "skipped")), None)
         verdict = (
@@ -67,8 +71,10 @@ def tests(device: str, scratch: Path) -> tuple[list[str], bool]:
             else "**failed**"
         )
         lines.append(f"| {case.get('name')} | {verdict} |")
+        counts[verdict.strip("*").partition(":")[0]] += 1
         details += [f"\n### {case.get('name')}\n\n```text\n{found.text}\n```"] if "failed" in verdict else []
-    return [*lines, *(details or [f"\npytest {trouble}"] * bool(trouble))], not trouble
+    total = ", ".join(f"{count} {verdict}" for verdict, count in counts.items())
+    return [f"{total}\n", *lines, *(details or [f"\npytest {trouble}"] * bool(trouble))], not trouble
 
 
 def measure(name: str, device: str) -> None:
@@ -128,11 +134,12 @@ def timings(device: str, scratch: Path, deadline: float) -> tuple[list[str], boo
         )
 
     lines = [
-        "| | Samples/s | × plain loop | Target | × torch.compile | Score: ours, plain |",
-        "|---|---|---|---|---|---|",
+        "| | Samples/s | × plain loop | Target, × plain | × torch.compile | Score: ours, plain | Rounds |",
+        "|---|---|---|---|---|---|---|",
     ]
     notes, whole = [], True
     for index, (name, (*_, target)) in enumerate(WORK.items()):
+        print(f"  {name}", file=sys.stderr, flush=True)
         (folder := scratch / str(index)).mkdir()
         share = (deadline - time.monotonic()) / (len(WORK) - index)
         trouble = within(share, sys.executable, __file__, "--device", device, "--measure", name, cwd=folder)
@@ -140,20 +147,21 @@ def timings(device: str, scratch: Path, deadline: float) -> tuple[list[str], boo
         rounds = list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
         notes += [f"\n{name} {trouble}"] * bool(trouble)
         if not rounds:
-            lines.append(f"| {name} | failed | | {target} | | |")
+            lines.append(f"| {name} | failed | | {target} | | | |")
             whole = False
             continue
         met = "met" if statistics.median(ratio(rounds, "plain")) >= target else "**missed**"
         cells = [
             spread([each["trainkit"]["rate"] for each in rounds], ",.0f"),
             spread(ratio(rounds, "plain"), ".2f"),
-            f"{target}: {met}" if device == "gpu" else "for a GPU",
+            f"{target}: {met}" if device == "gpu" else "none on a CPU",
             spread(ratio(rounds, "compiled"), ".2f"),
             ", ".join(f"{rounds[0][each]['score']:.3g}" for each in ("trainkit", "plain")),
+            str(len(rounds)),
         ]
         lines.append(f"| {name} | {' | '.join(cells)} |")
         notes += [f"\n{name}: {note}" for note in rounds[0]["trainkit"]["notes"]]
-    return [*lines, METHOD, *notes], whole
+    return [*lines, METHOD if device == "gpu" else REHEARSED, *notes], whole
 
 
 def main() -> int:
@@ -168,6 +176,8 @@ def main() -> int:
 
     import torch
 
+    import trainkit
+    from trainkit.processes import usable_cores
     from trainkit.training import devices
 
     if reason := devices.lacks(given.device, "32"):
@@ -176,7 +186,11 @@ def main() -> int:
     report, passed = given.out / "report.md", True
     report.parent.mkdir(parents=True, exist_ok=True)
     title = ", ".join(cards) or "the CPU: a rehearsal, which says nothing of a GPU"
-    versions = f"torch {torch.__version__}, Python {platform.python_version()}, {time.strftime('%Y-%m-%d')}"
+    versions = (
+        f"trainkit {trainkit.__version__}, torch {torch.__version__}, Lightning {version('pytorch-lightning')}, "
+        f"Python {platform.python_version()}; {platform.platform()}, {usable_cores()} cores, "
+        f"{torch.get_num_threads()} threads; {time.strftime('%Y-%m-%d')}"
+    )
     report.write_text(f"# trainkit on {title}\n\n{versions}\n", encoding="utf-8")
     with tempfile.TemporaryDirectory() as scratch:
         parts = {
@@ -189,6 +203,9 @@ def main() -> int:
             passed &= sound
             with report.open("a", encoding="utf-8") as file:
                 print(f"\n## {heading}\n", *lines, sep="\n", file=file)
+    with report.open("a", encoding="utf-8") as file:
+        seconds = time.monotonic() - deadline + SECONDS
+        print(f"\n**The check {'passed' if passed else 'failed'}**, in {seconds:.0f} s.", file=file)
     print(report.read_text(encoding="utf-8"), f"report: {report}", sep="\n")
     return 0 if passed else 1
 

@@ -16,7 +16,6 @@ import trainkit
 from trainkit.config.build import build
 from trainkit.config.compose import compose
 from trainkit.config.usercode import UserCode
-from trainkit.data import loading
 from trainkit.errors import RunFailed
 from trainkit.fast import choices
 from trainkit.jobs import ranks
@@ -276,7 +275,7 @@ def test_spawned_workers_start_once_and_a_lambda_does_without_them(monkeypatch, 
         """,
     )
     job = "data=custom", "data._target_=mine.Rows", "data.workers=1", "data.test_size=0", "epochs=3", "fast=false"
-    monkeypatch.setattr(loading, "START_METHOD", "spawn")
+    monkeypatch.setattr("multiprocessing.get_start_method", lambda allow_none=False: "spawn")
     without = train(*job, "data.inline=true")
     assert len(list(Path().glob("read-by-*"))) == 1 and "cannot be pickled" in capsys.readouterr().err
     assert_identical(train(*job, "data.inline=false"), without)

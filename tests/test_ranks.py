@@ -11,7 +11,19 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import NOISY, TINY, assert_all_end, assert_identical, metrics, saved_step, start, train, wait_for, weights
+from helpers import (
+    NOISY,
+    TINY,
+    assert_all_end,
+    assert_identical,
+    metrics,
+    saved_step,
+    start,
+    train,
+    wait_for,
+    weights,
+    write,
+)
 
 import trainkit
 
@@ -30,6 +42,30 @@ def test_two_processes_give_the_weights_and_scores_of_one():
     run = train(*EXACT, "device.count=2")
     assert len(list(Path("outputs").iterdir())) == len(list(run.path.glob("events.*"))) == 1
     assert_as_one_process(run)
+
+
+def test_ranks_may_have_loader_processes_and_the_error_of_one_is_recorded():
+    write(
+        "own.py",
+        """
+        import torch
+
+        def rows():
+            return [(torch.randn(4), n % 2) for n in range(1200)]
+
+        class Net(torch.nn.Linear):
+            calls = 0
+            def forward(self, x):
+                self.calls += 1
+                if self.calls > 12 and torch.distributed.is_initialized() and torch.distributed.get_rank():
+                    raise ValueError("boom")
+                return super().forward(x)
+        """,
+    )
+    job = "data=custom", "data._target_=own.rows", "data.val_size=0", "data.test_size=0", "model._target_=own.Net"
+    with pytest.raises(trainkit.RunFailed, match="rank 1 raised ValueError: boom"):
+        train(*job, "device.count=2", "out=run")
+    assert "boom" in metrics("run")["error"] and "boom" in Path("run/train.log").read_text()
 
 
 def test_ranks_stop_die_and_resume_together():

@@ -108,7 +108,8 @@ class Parent:
         os.set_inheritable(self.pipe.fileno(), False)
 
     def __iter__(self) -> Iterator[Message]:
-        return map(json.loads, sys.stdin)
+        # Not sys.stdin: a forked loader process closes that, and would wait forever for its reader's lock.
+        return map(json.loads, os.fdopen(os.dup(0)))
 
     def send(self, **message: Any) -> None:
         try:

@@ -19,7 +19,7 @@ from trainkit.data.dataset import Data, Pair, Split, fingerprint
 from trainkit.data.decode import GREY_MODES, pixels
 from trainkit.data.description import Description
 from trainkit.data.idx import MAX_UNPACKED_BYTES
-from trainkit.data.loading import Loader
+from trainkit.data.loading import ROWS_IN_REQUEST, Loader
 from trainkit.data.preprocess import moments
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.data.splits import SPLIT_NAMES, Splitter
@@ -73,17 +73,18 @@ class Streamed(Split):
 
     def read(self, indices: Iterable[Tensor], seed: int = 0) -> Iterator[Pair]:
         batches = [self.rows[index].tolist() for index in indices]
-        stream = self.loader(seed, [rows for rows in batches if rows])
-        for rows in batches:
+        # In pieces, so that all workers have a share even where one chunk is the whole epoch.
+        pieces = [[rows[n : n + ROWS_IN_REQUEST] for n in range(0, len(rows), ROWS_IN_REQUEST)] for rows in batches]
+        stream = self.loader(seed, list(itertools.chain(*pieces)))
+        for rows in pieces:
             if not rows:
                 yield torch.empty(0, *self.description.raw_shape), self.y[:0]
                 continue
-            x, y = next(stream)
-            if list(x.shape[1:]) != self.description.raw_shape:
-                raise Mistake(
-                    f"{self.x.name} gives inputs of shape {list(x.shape[1:])} and {self.description.raw_shape}."
-                )
-            yield x, torch.from_numpy(as_targets(self.description, y, self.x.name))
+            xs, ys = zip(*itertools.islice(stream, len(rows)))
+            for shape in (list(x.shape[1:]) for x in xs):
+                if shape != self.description.raw_shape:
+                    raise Mistake(f"{self.x.name} gives inputs of shape {shape} and {self.description.raw_shape}.")
+            yield torch.cat(xs), torch.from_numpy(as_targets(self.description, np.concatenate(ys), self.x.name))
 
 
 class Spooled:

@@ -1,6 +1,7 @@
 """The processes that load a user's Dataset."""
 
 import functools
+import multiprocessing
 import os
 import pickle
 import signal
@@ -16,7 +17,7 @@ from trainkit.errors import Mistake
 from trainkit.processes import die_with, usable_cores
 
 FEWEST_ROWS_FOR_WORKERS = 256
-START_METHOD = "fork" if sys.platform == "linux" else "spawn"
+ROWS_IN_REQUEST = 256
 Request = tuple[int, list[int]]  # a seed, and rows
 
 
@@ -43,7 +44,8 @@ class Loader:
             yield batch
 
     def _start(self) -> DataLoader[Any] | None:
-        if START_METHOD == "spawn":
+        method = multiprocessing.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else "spawn")
+        if method != "fork":
             try:
                 with open(os.devnull, "wb") as nowhere:
                     pickle.dump(self.batches, nowhere)
@@ -57,9 +59,9 @@ class Loader:
             sampler=self.requests,
             num_workers=self.workers,
             collate_fn=_unchanged,
-            worker_init_fn=functools.partial(_start_worker, os.getpid()),
-            multiprocessing_context=START_METHOD,
-            persistent_workers=START_METHOD == "spawn",
+            worker_init_fn=functools.partial(_start_worker, None if method == "forkserver" else os.getpid()),
+            multiprocessing_context=method,
+            persistent_workers=method != "fork",
             generator=torch.Generator(),
         )
 
@@ -68,7 +70,7 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(parent: int, number: int) -> None:
+def _start_worker(parent: int | None, number: int) -> None:
     os.setpgrp()  # a Ctrl-C, or a SIGTERM to the group, must leave the workers to finish the step
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    die_with(parent)
+    die_with(parent or os.getppid())

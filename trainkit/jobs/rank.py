@@ -34,7 +34,7 @@ def main() -> None:
             if "by peer" in str(error):
                 time.sleep(2)  # another rank has died, and the parent is about to name it
             traceback.print_exc()
-            os._exit(1)
+            parent.send(error=f"rank {task['rank']} raised {type(error).__name__}: {error}")
     os._exit(0)  # a clean exit would wait for ranks that may be gone
 
 

@@ -17,6 +17,7 @@ from pytorch_lightning.plugins.environments import ClusterEnvironment, SLURMEnvi
 
 from trainkit.config.tree import Config
 from trainkit.errors import Interrupted, Mistake, RunFailed
+from trainkit.files import shown
 from trainkit.jobs.options import Options
 from trainkit.processes import Child, Message, ending
 from trainkit.runs.folder import RunFolder
@@ -133,14 +134,20 @@ def start(config: Config, folder: RunFolder, options: Options) -> None:
                     reason = f"rank {children.index(child)} {ending(message['exit'])}"
                     # A rank that failed for a reason of its own, such as memory, takes the others down with it.
                     reason = next((end["error"].rstrip(".") for end in ended.values() if "error" in end), reason)
-                    folder.mark("failed", reason)
-                    raise RunFailed(f"{reason}, so the run has stopped. `trainkit resume` continues it.")
+                    raise _failure(folder, f"{reason}, so the run has stopped.")
                 if message.get("error"):  # the others may wait for it for good. The first records a failure it shares.
                     deadline = min(deadline, time.monotonic() + GRACE * (child is not children[0]))
     outcome = next((end for end in ended.values() if "error" in end), None) or ended[children[0]]
     if outcome.get("signal"):
         raise Interrupted(outcome["signal"])
     if outcome.get("error"):
-        if folder.sound_metrics.get("status") != "failed":
-            folder.mark("failed", outcome["error"])
-        raise RunFailed(outcome["error"])
+        raise _failure(folder, outcome["error"])
+
+
+def _failure(folder: RunFolder, reason: str) -> RunFailed:
+    if folder.sound_metrics.get("error") != reason:  # the first rank may have recorded only that it lost a peer
+        folder.mark("failed", reason)
+        folder.log(reason)
+    failure = RunFailed(reason)
+    failure.add_note(f"The run is in {shown(folder.path)}")
+    return failure

@@ -15,7 +15,7 @@ from typing import Any, ClassVar, Self
 import yaml
 
 from trainkit.errors import Mistake, RunFailed
-from trainkit.files import naming, read_json, shown, write, write_json
+from trainkit.files import append, naming, read_json, shown, write, write_json
 
 FORMAT = 2
 OUTPUTS = Path("outputs")
@@ -221,6 +221,10 @@ class RunFolder(Folder):
         kept = {key: value for key, value in self.sound_metrics.items() if key not in ("status", "error")}
         # `checkpointed` lets a resume tell a run that failed before its first save from one whose save has been lost.
         self.write_metrics(status, kept | ({"error": error, "checkpointed": self.last.exists()} if error else {}))
+
+    def log(self, message: str) -> None:
+        stamp = time.strftime("%Y-%m-%d %H:%M:%S")
+        append(self.path / "train.log", "".join(f"{stamp}  {line}\n" for line in message.splitlines()))
 
     def sweep_up(self) -> None:
         """Removes what a kill in the middle of a write left behind."""

@@ -4,7 +4,7 @@ import logging
 import os
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -21,6 +21,7 @@ HARMLESS = (
     "The `srun` command is available on your system but is not used",
     r"Detected call of `lr_scheduler\.step\(\)` before",  # a resume replays the schedule
     "This instance was constructed with capturable=True",  # the steps before a CUDA graph
+    "`broadcast_buffers` is deprecated",  # torch 2.11 has no other name for it
     "Synchronization debug mode is a prototype",
     "Attempting to run cuBLAS, but there was no current CUDA context",
     r"Glyph \d+ .* missing from",  # a class's name, in a picture
@@ -43,6 +44,7 @@ def isolated() -> Iterator[None]:
 
         undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", "|".join(HARMLESS))
+        assign(warnings, "showwarning", once_each(warnings.showwarning))
         for name, level in LOGGERS.items():
             logger = logging.getLogger(name)
             undo.callback(logger.setLevel, logger.level)
@@ -67,6 +69,18 @@ def isolated() -> Iterator[None]:
         assign(torch.backends.cudnn, "benchmark", False)
         undo.enter_context(_without_tf32())
         yield
+
+
+def once_each(show: Callable[..., object]) -> Callable[..., None]:
+    """For `warnings.showwarning`. Python forgets what it has shown whenever any library touches the filters."""
+    shown = set()
+
+    def show_if_new(message: object, *where: Any, **options: Any) -> None:
+        if (key := (str(message), *where[:3])) not in shown:
+            shown.add(key)
+            show(message, *where, **options)
+
+    return show_if_new
 
 
 @contextmanager

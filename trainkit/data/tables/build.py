@@ -116,7 +116,7 @@ def read_again(kept: Kept, path: Path, test_path: str | None, held_out: tuple[st
         data,
         report=[
             *about,
-            "read and split as the stored run was",
+            "read and split as the run's data.json and splits.npz say",
             *summary.of_target(data, ", ".join(description.targets), inferred=False),
         ],
     )
