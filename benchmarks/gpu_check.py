@@ -177,8 +177,8 @@ def main() -> int:
     import torch
 
     import trainkit
+    from trainkit import devices
     from trainkit.processes import usable_cores
-    from trainkit.training import devices
 
     if reason := devices.lacks(given.device, "32"):
         sys.exit(f"no GPU can be used: {reason}. DEVICE=cpu rehearses the check.")

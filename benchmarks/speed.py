@@ -15,8 +15,9 @@ import torch
 import torch.nn.functional as F
 from harness import HERE, TRAINKIT, run
 
-from trainkit.config.build import build
 from trainkit.config.compose import compose
+from trainkit.jobs.options import Options
+from trainkit.jobs.recipe import make_recipe
 from trainkit.processes import usable_cores
 
 EVERY_RIVAL = ["tuned", "plain", "tutorial", "lightning"]
@@ -60,16 +61,16 @@ def workloads(fashion: list[str]) -> dict[str, tuple[list[str], list[str], dict[
 def write_work(overrides: list[str], device: str = "cpu") -> None:
     """trainkit's own first weights and rows, for the rivals."""
     config = compose([*overrides, "device=cpu"])
-    setup = build(config)
-    description = setup.data.description
-    work = {"model": setup.model, "epochs": setup.epochs, "batch": setup.batch_size, "lr": config["optim"]["lr"]}
+    recipe = make_recipe(config, Options())
+    description = recipe.data.description
+    work = {"model": recipe.model, "epochs": recipe.epochs, "batch": recipe.batch_size, "lr": config["optim"]["lr"]}
     work |= {"reduction": config["loss"]["reduction"], "device": device, "scaling": None}
-    for prefix, split in (("", setup.data.splits["train"]), ("test_", list(setup.data.splits.values())[-1])):
+    for prefix, split in (("", recipe.data.splits["train"]), ("test_", list(recipe.data.splits.values())[-1])):
         raw = split.x[split.rows]
-        x, work[prefix + "y"] = setup.predictor.prepare(raw, split.targets)
-        work[prefix + "raw"] = F.pad(raw, [description.pad] * 4) if description.is_image else x
-    if description.is_image:
-        work["scaling"] = description.center[0], description.scale[0]
+        x, work[prefix + "y"] = recipe.task.prepare(raw, split.targets)
+        work[prefix + "raw"] = F.pad(raw, [description.inputs.pad] * 4) if description.inputs.IS_IMAGE else x
+    if description.inputs.IS_IMAGE:
+        work["scaling"] = description.inputs.center[0], description.inputs.scale[0]
     torch.save(work, "work.pt")
 
 

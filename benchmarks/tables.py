@@ -9,7 +9,7 @@ from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostin
 
 import trainkit
 from trainkit.config.compose import compose
-from trainkit.config.parts import load_data
+from trainkit.jobs.reading import load_data
 
 # Public tables, most of them from the UCI Machine Learning Repository. The penguins are Palmer Station's.
 TABLES = {
@@ -33,10 +33,12 @@ def scores(overrides: list[str]) -> tuple[float, float]:
         (split.x[split.rows].numpy(), split.targets.numpy().ravel())
         for split in map(data.splits.get, ("train", "test"))
     )
-    kind = HistGradientBoostingClassifier if description.classes else HistGradientBoostingRegressor
-    categorical = [False] * len(description.center) + [True] * len(description.levels)
+    kind = HistGradientBoostingClassifier if description.target.classes else HistGradientBoostingRegressor
+    categorical = [False] * len(description.inputs.center) + [True] * len(description.inputs.levels)
     theirs = kind(categorical_features=categorical, random_state=0).fit(*train).score(*test)
-    return trainkit.train(*overrides, quiet=True).metrics["test/accuracy" if description.classes else "test/r2"], theirs
+    return trainkit.train(*overrides, quiet=True).metrics[
+        "test/accuracy" if description.target.classes else "test/r2"
+    ], theirs
 
 
 if __name__ == "__main__":

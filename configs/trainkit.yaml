@@ -18,9 +18,14 @@ accumulate: 1       # batches in each optimizer step
 clip_norm: null
 clip_value: null
 monitor: null       # picks the best epoch; null: by the data, val/loss or val/accuracy
+monitor_mode: null  # min or max, where the name does not say
 patience: null      # stop after this many epochs with no new best
 init: null          # a run whose best weights start this one
 out: null           # the run or sweep folder; null: a new one in outputs/
+compute_loss: null  # {_target_: file.function}, called with the model and a batch, in place of loss
+metrics: {}         # more scores: {NAME: {_target_: ...}}
+freeze: []          # patterns of parameters that are not trained, such as backbone.*
+ema: null           # a decay: an average of the weights is scored and kept
 fast: true          # false turns every speed-up off
 compile: false      # torch.compile, for large models
 threads: null       # CPU threads; null: by the model's size
@@ -29,6 +34,10 @@ log_every: null     # steps between points in TensorBoard; null: by the run's le
 report_every: null  # epochs between printed lines; null: ten lines a run
 callbacks: []       # Lightning callbacks, each with a _target_
 trainer: {}         # passed on to Lightning's Trainer
+vars: {}            # your own keys, for ${vars.NAME} and for labelling runs
+
+optim:
+  groups: []        # [{match: "*.bias", weight_decay: 0}]; the first match wins
 
 data:
   val_size: null    # share of the rows; null: 10%, more on small data

@@ -30,7 +30,7 @@ def no_pictures(request, monkeypatch):
     """They are half of a small run's time."""
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr(
-            "trainkit.training.pictures.draw", lambda setup, progress, folder, board: (folder / "curves.png").touch()
+            "trainkit.training.pictures.draw", lambda state, folder, board: (folder / "curves.png").touch()
         )
 
 

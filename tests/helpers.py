@@ -1,6 +1,5 @@
 """Small data, small nets and real processes for the tests."""
 
-import dataclasses
 import gzip
 import json
 import os
@@ -22,8 +21,11 @@ import trainkit
 from trainkit.data.description import Description
 from trainkit.data.splits import Kept, Splitter
 from trainkit.data.tables import table
+from trainkit.data.targets import Purpose
 from trainkit.errors import Interrupted
-from trainkit.training.learner import Learner
+from trainkit.jobs.options import Options
+from trainkit.jobs.recipe import make_recipe
+from trainkit.training.callbacks import Saver
 
 GPU = os.environ.get("GPU_CHECK_DEVICE", "gpu")  # cpu rehearses the tests that need one
 REPO = Path(__file__).parent.parent
@@ -43,10 +45,14 @@ def train(*overrides, **options):
     return trainkit.train("device=cpu", *overrides, quiet=True, **options)
 
 
-def load_table(path="t.csv", target="churn", **options):
+def build(config):
+    return make_recipe(config, Options())
+
+
+def load_table(path="t.csv", target="churn", task=None, **options):
     """Also checks that a stored run would find the very same data in the file."""
-    data = table(Splitter(), str(path), target, **options)
-    stored = Description(**json.loads(json.dumps(dataclasses.asdict(data.description))))
+    data = table(Splitter(), str(path), target, purpose=Purpose(task), **options)
+    stored = Description.restored(json.loads(json.dumps(data.description.stored())))
     kept = Kept(stored, {name: split.rows.numpy() for name, split in data.splits.items()}, data.fingerprint, "")
     assert table(Splitter(kept=kept), str(path), target, **options).fingerprint == data.fingerprint
     return data
@@ -62,14 +68,14 @@ def refused(*overrides):
 
 def stop_at(step, function, *arguments):
     """Calls train or resume, and asks it to stop when it reaches `step`, as a signal does."""
-    original = Learner._save_if_due
+    original = Saver.is_due
 
-    def stopping(self):
-        self.hooks.stop.signal = 2 if self.progress.step == step else 0
-        original(self)
+    def stopping(self, number):
+        self.stop.signal = 2 if number == step else 0
+        return original(self, number)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
-        patch.setattr(Learner, "_save_if_due", stopping)
+        patch.setattr(Saver, "is_due", stopping)
         function(*arguments)
 
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from trainkit.data.augment import Augment
 from trainkit.data.batches import Batches, Scoring
 from trainkit.data.dataset import Split
-from trainkit.data.preprocess import moments
+from trainkit.data.fields.scaling import moments
 from trainkit.data.splits import Splitter
 
 counts, seeds = st.integers(2, 200), st.integers(0, 2**32)
@@ -19,7 +19,7 @@ def numbered(count):
 
 def steps(batches, epoch=0, position=0):
     chunks = batches.epoch(epoch, position)
-    return [[(batch.y.tolist(), batch.weight) for batch in step] for chunk in chunks for step in chunk.steps]
+    return [[(batch.y.tolist(), batch.share) for batch in step] for chunk in chunks for step in chunk.steps]
 
 
 @given(st.lists(st.integers(1, 150), min_size=2, max_size=6).filter(lambda sizes: sum(sizes) > 20), seeds)
@@ -79,7 +79,7 @@ def test_ranks_together_weigh_every_row_as_one_process_does(count, size, world, 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(1, 5))
 def test_each_evaluation_row_counts_once(count, size, world):
     shares = [list(Scoring(numbered(count), lambda x: x, size, rank, world)) for rank in range(world)]
-    assert [row for share in shares for _, y in share for row in y.tolist()] == list(range(count))
+    assert [row for share in shares for batch in share if batch.rows for row in batch.y.tolist()] == list(range(count))
     assert len(set(map(len, shares))) == 1
 
 

@@ -9,10 +9,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import bars, refused, train, write_cifar, write_mnist
+from helpers import bars, build, refused, train, write_cifar, write_mnist
 from sklearn.datasets import load_digits
 
-from trainkit.config.build import build
 from trainkit.config.compose import compose
 from trainkit.data import builtin, downloads
 from trainkit.data.splits import Splitter
@@ -20,30 +19,30 @@ from trainkit.errors import Mistake
 
 
 def test_digits_are_scikit_learns_and_normalised_by_the_training_split():
-    setup = build(compose(["device=cpu", "seed=5"]))
-    split = setup.data.splits["train"]
+    recipe = build(compose(["device=cpu", "seed=5"]))
+    split = recipe.data.splits["train"]
     assert split.y.tolist() == load_digits().target.tolist()
-    x = setup.predictor.inputs(split.x[split.rows])
+    x = recipe.task.inputs(split.x[split.rows])
     assert x.shape == (1437, 1, 32, 32)
     assert (x.mean().item(), x.std().item()) == pytest.approx((0, 1), abs=1e-4)
-    assert torch.equal(builtin.digits(Splitter()).splits["test"].rows, setup.data.splits["test"].rows)
-    assert not torch.equal(builtin.digits(Splitter(split_seed=1)).splits["test"].rows, setup.data.splits["test"].rows)
+    assert torch.equal(builtin.digits(Splitter()).splits["test"].rows, recipe.data.splits["test"].rows)
+    assert not torch.equal(builtin.digits(Splitter(split_seed=1)).splits["test"].rows, recipe.data.splits["test"].rows)
 
 
 def test_the_curve_is_one_unnormalised_sample():
-    setup = build(compose(["data=curve", "data.size=5", "precision=64", "device=cpu"]))
-    x, y = next(setup.batches().epoch(0))
-    assert list(setup.data.splits) == ["train"]
+    recipe = build(compose(["data=curve", "data.size=5", "precision=64", "device=cpu"]))
+    x, y = next(recipe.batches().epoch(0)).items
+    assert list(recipe.data.splits) == ["train"]
     assert x.tolist() == [[0, 0.25, 0.5, 0.75, 1]]
     assert torch.equal(y, (2 * math.pi * x).sin())
 
 
 @pytest.mark.parametrize("packed", [True, False])
 def test_mnist_from_a_folder_keeps_its_test_split_and_is_padded(packed):
-    setup = build(compose(["data=mnist", f"data.path={write_mnist('copy', packed)}", "device=cpu"]))
-    assert {name: len(split) for name, split in setup.data.splits.items()} == {"train": 170, "val": 30, "test": 50}
-    x, description = setup.predictor.inputs(setup.data.splits["test"].x), setup.data.description
-    raw = (x * description.scale[0] + description.center[0]).round()[:, 0]
+    recipe = build(compose(["data=mnist", f"data.path={write_mnist('copy', packed)}", "device=cpu"]))
+    assert {name: len(split) for name, split in recipe.data.splits.items()} == {"train": 170, "val": 30, "test": 50}
+    x, description = recipe.task.inputs(recipe.data.splits["test"].x), recipe.data.description
+    raw = (x * description.inputs.scale[0] + description.inputs.center[0]).round()[:, 0]
     np.testing.assert_array_equal(raw, np.pad(bars(50, seed=1)[0], [(0, 0), (2, 2), (2, 2)]))
 
 

@@ -41,7 +41,7 @@ from trainkit.config.tree import COMPONENTS, flatten
         ("optim.lr=fast", "not 'fast'"),
         ("monitor=val_loss", "Did you mean 'val/loss'?"),
         ("monitor=test/loss", "a val/ or train/ metric"),
-        ("monitor=val/rmse", "does not suit this data"),
+        ("monitor=val/rmse", "does not suit this run"),
         ("data=curve monitor=val/loss", "needs a validation split"),
         ("trainer.max_epochs=3", "Use epochs instead"),
         ("+trainer.gradient_clip_val=1", "Use clip_norm or clip_value instead"),
@@ -163,7 +163,7 @@ def test_a_primary_config_need_only_say_what_differs(cli):
 
 def test_a_target_over_a_shipped_option_leaves_its_arguments_behind():
     config = compose(["optim._target_=torch.optim.Adagrad", "optim.eps=0.1", "model._target_=net.Net", "model.depth=2"])
-    assert config["optim"] == {"_target_": "torch.optim.Adagrad", "lr": 0.005, "eps": 0.1}
+    assert config["optim"] == {"_target_": "torch.optim.Adagrad", "groups": [], "lr": 0.005, "eps": 0.1}
     assert config["model"] == {"_target_": "net.Net", "depth": 2}
 
 
@@ -200,9 +200,9 @@ def test_every_shipped_option_has_rules_and_lists_its_arguments(file):
     group, node = file.parent.name, shipped(file.parent.name)[file.stem]
     assert {f"{group}.{key}" for key in node if key != "_target_"} <= set(RULES)
     if group in COMPONENTS and node["_target_"].startswith("trainkit."):
-        given = {"splitter", "in_shape", "quantiles", "optimizer", "total_steps", "epochs"}
+        given = {"splitter", "purpose", "in_shape", "quantiles", "optimizer", "total_steps", "epochs"}
         taken = set(targets.parameters(targets.locate(node["_target_"], "test"))) - given
-        assert taken == set(node) - {"_target_", *root_values()["data"]}
+        assert taken == set(node) - {"_target_", "task", "scale_target", *root_values()["data"]}
 
 
 def test_every_top_level_key_has_a_rule():

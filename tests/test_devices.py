@@ -1,27 +1,28 @@
 """The GPU path, as far as a machine without one can show it."""
 
+import dataclasses
 import warnings
 from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import TINY, assert_identical, refused, train, weights, write
+from helpers import TINY, assert_identical, build, refused, train, weights, write
 from pytorch_lightning.strategies import DDPStrategy
 from test_pairs import DATA, OWN
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import trainkit
-from trainkit.config.build import build
+from trainkit import devices
 from trainkit.config.compose import compose
 from trainkit.config.usercode import UserCode
+from trainkit.devices import Ranks
+from trainkit.engines.fast import choices
 from trainkit.errors import RunFailed
-from trainkit.fast import choices
 from trainkit.jobs import ranks
-from trainkit.training import devices, fit
-from trainkit.training.devices import Ranks
-from trainkit.training.state import State
+from trainkit.training import fit
+from trainkit.training.task_state import TaskState
 
 aten = torch.ops.aten
 META = torch.device("meta")
@@ -68,17 +69,17 @@ def test_every_model_and_kind_of_data_keeps_its_step_on_the_device(monkeypatch, 
     monkeypatch.setattr(devices, "choose", lambda *arguments: META)
     config = compose([f"data={data}", *DATA[data]()[0], *overrides.split()])
     with UserCode(config).importable(), Elsewhere() as device:
-        setup = build(config)
+        recipe = build(config)
         for room in (0, 1 << 30):  # the data on the CPU, then on the device
-            setup.data = setup.data.to(META, room)
-            state, split = State(setup), [*setup.data.splits.values()][-1]
-            batches = next(setup.batches().epoch(0)).steps[0]
+            recipe = dataclasses.replace(recipe, data=recipe.data.to(META, room))
+            state, split = TaskState(recipe), [*recipe.data.splits.values()][-1]
+            batches = next(iter(next(recipe.batches().epoch(0)).steps))
             device.waits.clear()
             device.seen.clear()
-            assert state.step(batches).is_meta
+            assert state.engine.step(batches).is_meta
             assert not device.waits and not device.seen & ATOMIC
-            assert "s/loss" in setup.predictor.score(split, "s")
-            assert setup.predictor.answers(split)[0].shape == (len(split), setup.data.description.out_features)
+            assert "s/loss" in recipe.task.score(recipe.task.scoring(split), "s")
+            assert next(recipe.task.answers(split))[0].shape[1] == recipe.data.description.target.width
 
 
 def test_that_check_sees_a_tensor_left_behind_and_a_wait():
@@ -215,10 +216,10 @@ def test_the_devices_generator_is_seeded_before_the_model_is_built(monkeypatch):
 def test_sgd_at_precision_16_keeps_its_momentum_sound_when_the_first_step_is_skipped(monkeypatch):
     original = choices.optimizer_options
 
-    def as_on_a_gpu(setup):
+    def as_on_a_gpu(recipe):
         with monkeypatch.context() as patch:
-            patch.setattr(setup.predictor, "device", torch.device("cuda", 0))
-            return original(setup)
+            patch.setattr(recipe.task, "device", torch.device("cuda", 0))
+            return original(recipe)
 
     job = (
         *TINY,

@@ -46,12 +46,13 @@ def test_the_reference_is_in_step_with_the_configs():
     expected = {group: set(Composer().options(group)) for group in GROUPS}
     root = root_values()
     expected["every data"] = set(flatten(common := root.pop("data")))
+    expected["every optim"] = set(root.pop("optim"))
     expected |= {
         f"every {group}": {key for node in shipped(group).values() for key in node} for group in ("device", "sweep")
     }
     for group in COMPONENTS:
         for name, node in shipped(group).items():
-            if keys := set(node) - {"_target_", *common}:
+            if keys := set(node) - {"_target_", "groups", *common}:
                 expected[f"{group}={name}"] = keys
     assert {key: set(rows[key]) for key in expected} == expected
     assert {key for key in rows if "=" in key} <= set(expected)
@@ -61,7 +62,7 @@ def test_the_reference_is_in_step_with_the_configs():
 
 def test_links_lead_somewhere_and_every_page_and_command_is_mentioned():
     for page in PAGES:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text(encoding="utf-8")):
+        for link in re.findall(r"\]\((?!http)([^)#]+)", re.sub(r"(?ms)^```.*?^```", "", page.read_text("utf-8"))):
             assert Path(page.parent, link).exists(), (page, link)
     readme = PAGES[0].read_text(encoding="utf-8")
     assert all(f"docs/{page.name}" in readme for page in PAGES[1:])

@@ -66,7 +66,7 @@ def test_every_column_type(standalone):
         "data.types.flag=boolean",
     )
     run = train("data=table", "data.path=t.csv", "data.target=y", "epochs=3", "optim.lr=0.05", *settings)
-    assert {column["type"] for column in run.preprocess.description.columns} == {
+    assert {column["type"] for column in run.preprocess.field.columns} == {
         "number",
         "category",
         "boolean",

@@ -16,22 +16,17 @@ from helpers import NOISY, REPO, TINY, assert_identical, customers, scalars, sto
 from torch.utils.flop_counter import FlopCounterMode
 
 import trainkit
-from trainkit.fast import choices, compiled, dynamo, paths
-from trainkit.fast.adam import DirectAdam
-from trainkit.fast.codegen import this_cpu
-from trainkit.fast.fusing import where_it_suits
-from trainkit.fast.graphs import GraphedStep
-from trainkit.fast.proof import Proof
-from trainkit.fast.survey import multiply_adds
+from trainkit.engines import speed
+from trainkit.engines.fast import choices, compiled, dynamo, paths
+from trainkit.engines.fast.adam import DirectAdam
+from trainkit.engines.fast.codegen import this_cpu
+from trainkit.engines.fast.cuda_graph import GraphedStep
+from trainkit.engines.fast.fusing import where_it_suits
+from trainkit.engines.fast.proof import Proof
+from trainkit.engines.fast.survey import multiply_adds
 from trainkit.models import MLP, LeNet, ResNet
-from trainkit.training import pictures, speed
 
 needs_kernels = pytest.mark.skipif(this_cpu() is None, reason="this CPU has no vector multiply-add")
-
-
-@pytest.fixture(autouse=True)
-def no_pictures(monkeypatch):
-    monkeypatch.setattr(pictures, "draw", lambda *_: None)  # they take most of a small run's time
 
 
 def log(run):
@@ -274,8 +269,8 @@ def graph_on_the_cpu(monkeypatch, fault=None):
     """Stands in for CUDA: like a graph, a replay reads and writes only the tensors that were there at the capture."""
     replays = []
 
-    def speed_up(setup, state, note):
-        step = state.step
+    def speed_up(engine, note):
+        step = engine.step
 
         def capture(work):
             if fault == "capture":
@@ -305,10 +300,10 @@ def graph_on_the_cpu(monkeypatch, fault=None):
             return work(), 1 << (26 if fault == "memory" else 20), 1 << 30
 
         cuda = types.SimpleNamespace(capture=capture, no_waiting=no_waiting, measure=measure)
-        graphed = GraphedStep(step, setup.model, note, cuda)
+        graphed = GraphedStep(step, step.task.model, note, cuda)
         if fault == "never":
             graphed.graphs = None
-        return graphed
+        engine.take = graphed
 
     monkeypatch.setattr(speed, "speed_up", speed_up)
     return replays

@@ -167,7 +167,7 @@ def test_a_resume_mends_what_the_checkpoint_and_the_data_allow(cli):
         Path("run/metrics.json").write_text(damage)
         assert "`trainkit resume` on the run writes it again" in cli("runs", "run")[2]
         assert_identical(trainkit.resume("run", quiet=True), whole)
-    without("run/data.json", "center")
+    Path("run/data.json").write_text(Path("run/data.json").read_text().replace('"center"', '"middle"'))
     assert "data.json is damaged: it has no 'center'" in cli("evaluate", "run")[2]
     assert trainkit.resume("run", quiet=True).evaluate() == whole.evaluate()
 

@@ -140,9 +140,9 @@ def test_ddp_with_nccl_runs_on_one_gpu():
     from pytorch_lightning.strategies import DDPStrategy
 
     from trainkit.config.compose import compose
+    from trainkit.devices import Ranks
     from trainkit.jobs import ranks
     from trainkit.training import fit
-    from trainkit.training.devices import Ranks
 
     job, original = (*TINY, DEVICE, "precision=64", "callbacks=[{_target_:pytorch_lightning.Callback}]"), fit.pl.Trainer
     alone = train(*job)

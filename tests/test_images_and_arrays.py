@@ -50,7 +50,7 @@ def test_classes_match_by_name_across_splits_and_strays_are_skipped():
     for stray in ("p/Train/red/.DS_Store", "p/Train/red/._0.JPG", "p/Train/red/notes.txt", "p/Train/.cache/x.png"):
         write(stray, "not an image")
     data = images(Splitter(), "p")
-    assert data.description.classes == ["blue", "green", "red"]
+    assert data.description.target.classes == ["blue", "green", "red"]
     assert {name: len(split) for name, split in data.splits.items()} == {"train": 24, "val": 4}
     assert data.splits["val"].y.tolist() == [2, 2, 1, 1]
     assert data.splits["val"].x.float().mean((2, 3)).argmax(1).tolist() == [0, 0, 1, 1]
@@ -105,7 +105,7 @@ def test_split_folders_are_never_the_classes(train, test):
     write_photos(f"p/{train}", count=4)
     write_photos(f"p/{test}", count=2, seed=1)
     data = images(Splitter(), "p")
-    assert (data.description.classes, len(data.splits["test"])) == (["blue", "green", "red"], 6)
+    assert (data.description.target.classes, len(data.splits["test"])) == (["blue", "green", "red"], 6)
 
 
 def test_folders_that_may_be_splits_are_refused_and_a_class_may_be_called_train():
@@ -118,7 +118,7 @@ def test_folders_that_may_be_splits_are_refused_and_a_class_may_be_called_train(
     with pytest.raises(Mistake, match="could each be the train split"):
         images(Splitter(), "q")
     Path(write_photos("vehicles"), "red").rename("vehicles/train")
-    assert images(Splitter(), "vehicles").description.classes == ["blue", "green", "train"]
+    assert images(Splitter(), "vehicles").description.target.classes == ["blue", "green", "train"]
 
 
 @pytest.mark.parametrize(
@@ -194,7 +194,7 @@ def test_every_array_layout_gives_the_same_data():
         arrays.arrays(Splitter(), path, test_path="test.npz") for path in ("hot.npz", "idx/train-images-idx3-ubyte.gz")
     ]
     assert len({data.fingerprint for data in sets}) == 1
-    assert (sets[0].description.in_shape, sets[0].description.out_features) == ((1, 28, 28), 10)
+    assert (sets[0].description.inputs.shape, sets[0].description.target.width) == ((1, 28, 28), 10)
 
 
 def test_copies_of_an_image_or_a_row_stay_in_one_split():
@@ -299,7 +299,7 @@ def test_a_users_dataset_resumes_exactly_whatever_the_workers():
     whole = train(*arguments, "data.workers=0")
     assert whole.classes == ["a", "b", "c"] and whole.metrics["test/accuracy"] > 0.9
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("trainkit.training.setup.MOST_STEPS_IN_CHUNK", 2)  # enough chunks to be worth workers
+        patch.setattr("trainkit.training.recipe.MOST_STEPS_IN_CHUNK", 2)  # enough chunks to be worth workers
         stop_at(21, train, *arguments, "data.workers=2", "out=run")
     assert_identical(trainkit.resume("run", quiet=True), whole)
     assert whole.evaluate()["test/loss"] == whole.metrics["test/loss"]
@@ -329,10 +329,11 @@ def test_a_dataset_of_pil_images_is_standardised_and_one_of_tokens_is_left_alone
 def test_a_datasets_deep_images_share_one_scale():
     write("mine.py", DATASETS)
     run = train("data=custom", "data._target_=mine.deep", "model=slnn", "epochs=1")
-    assert run.preprocess.description.ranges == {"float32": pytest.approx([0, 1.01])}
+    assert run.preprocess.field.ranges == {"float32": pytest.approx([0, 1.01])}
     assert run.preprocess.center.item() == pytest.approx(127, abs=15)
 
 
 def test_a_stream_whose_first_input_is_whole_is_not_rounded():
     write("mine.py", DATASETS)
-    assert "int64 and float64" in refused("data=custom", "data._target_=mine.Halves")
+    run = train("data=custom", "data._target_=mine.Halves", "epochs=1", "batch_size=1")
+    assert run.preprocess.field.raw_dtype == "float64"

@@ -15,9 +15,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from trainkit.fast import codegen, compiled, dense
-from trainkit.fast.codegen import Cpu, this_cpu
-from trainkit.fast.conv import ConvChain
+from trainkit.engines.fast import codegen, compiled, dense
+from trainkit.engines.fast.codegen import Cpu, this_cpu
+from trainkit.engines.fast.conv import ConvChain
 from trainkit.models.mlp import TableEmbedding
 
 HERE = this_cpu()

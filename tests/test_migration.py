@@ -44,7 +44,7 @@ def test_it_predicts_evaluates_and_exports_as_it_did_and_is_left_as_it_was(expec
     found = run.probabilities(was["data"]) if run.classes else run.predict(was["data"])
     np.testing.assert_allclose(found, was["predict"], rtol=1e-4, atol=1e-5)
     assert run.evaluate(None, f"data.path={was['data']}") == close(was["evaluate"])
-    raw = torch.ones(2, *run.preprocess.description.raw_shape, dtype=run.preprocess.center.dtype)
+    raw = torch.ones(2, *run.preprocess.field.raw_shape, dtype=run.preprocess.center.dtype)
     exported = torch.export.load(run.export("model.pt2")).module()(raw).detach()
     np.testing.assert_allclose(exported, was["export"], rtol=1e-4, atol=1e-5)
     assert contents(name) == before

@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from trainkit.fast import dense, dynamo, patterns
-from trainkit.fast.codegen import this_cpu
-from trainkit.fast.forward import CHANNELS_LAST, KERNELS, FastForward
-from trainkit.fast.operations import Unproved
-from trainkit.fast.paths import evaluating
-from trainkit.fast.proof import Proof
+from trainkit.engines.fast import dense, dynamo, patterns
+from trainkit.engines.fast.codegen import this_cpu
+from trainkit.engines.fast.forward import CHANNELS_LAST, KERNELS, FastForward
+from trainkit.engines.fast.operations import Unproved
+from trainkit.engines.fast.paths import evaluating
+from trainkit.engines.fast.proof import Proof
 from trainkit.models import MLP, SLNN, LeNet, ResNet
 
 pytestmark = pytest.mark.skipif(this_cpu() is None, reason="this CPU has no vector multiply-add")

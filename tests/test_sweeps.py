@@ -26,6 +26,7 @@ from trainkit.runs.folder import SweepFolder
 from trainkit.sweeps.job import one_monitor
 from trainkit.sweeps.journal import Journal
 from trainkit.sweeps.standings import leaderboard
+from trainkit.training.monitor import direction
 
 
 def sweep(*overrides):
@@ -117,8 +118,11 @@ def test_seeds_are_repeats_and_settings_rank_by_their_mean():
 )
 def test_a_sweep_settles_one_monitor_that_compares(overrides, chosen, monitor):
     plan = plan_sweep(overrides.split(), Composer())[0]
-    checked = [{"monitor": each, "task": "classification"} for each in chosen]
-    assert one_monitor([plan.config(settings) for settings in plan.to_check()], checked) == monitor
+    checked = [{"monitor": each, "mode": direction(each), "comparable": "log_loss"} for each in chosen]
+    assert one_monitor([plan.config(settings) for settings in plan.to_check()], checked) == (
+        monitor,
+        direction(monitor),
+    )
 
 
 def test_a_grid_gives_an_answer(cli):

@@ -48,7 +48,7 @@ def all_rows(data):
 
 
 def types(data):
-    return {column["name"]: column["type"] for column in data.description.columns}
+    return {column["name"]: column["type"] for column in data.description.inputs.columns}
 
 
 def report(data):
@@ -65,13 +65,13 @@ def report(data):
 )  # fmt: skip
 def test_different_labels_stay_apart(labels):
     data = data_of(numbers(y=labels, same=labels), task="classification", types={"same": "category"})
-    assert sorted(data.description.classes) == sorted(labels)
-    assert sum(map(len, data.splits.values())) == 120 and data.description.levels == [len(labels)]
+    assert sorted(data.description.target.classes) == sorted(labels)
+    assert sum(map(len, data.splits.values())) == 120 and data.description.inputs.levels == [len(labels)]
 
 
 def test_spellings_that_are_merged_are_named():
     data = data_of(numbers(y=["Yes", "y", "NO", "false", "true."]))
-    assert len(data.description.classes) == 2 and "y: spellings such as" in report(data)
+    assert len(data.description.target.classes) == 2 and "y: spellings such as" in report(data)
 
 
 def test_a_code_for_a_gap_is_named_when_it_costs_rows_and_can_be_made_a_class():
@@ -79,9 +79,9 @@ def test_a_code_for_a_gap_is_named_when_it_costs_rows_and_can_be_made_a_class():
     frame["a"] = frame.a.astype(str).mask(frame.index == 4, "null")
     assert "dropped 40 rows with no target. If null is a class, set 'data.not_missing=[null]'" in report(data_of(frame))
     kept = data_of(frame, not_missing=["null"])
-    assert kept.description.classes == ["cat", "dog", "null"] and "gaps: a 1" in report(kept)
-    assert data_of(numbers(y=["LOW", "HIGH"] * 9 + ["NA"])).description.classes == ["HIGH", "LOW"]
-    assert data_of(numbers(y=["NA", "EU", "AS"]), missing=["NA"]).description.classes == ["AS", "EU"]
+    assert kept.description.target.classes == ["cat", "dog", "null"] and "gaps: a 1" in report(kept)
+    assert data_of(numbers(y=["LOW", "HIGH"] * 9 + ["NA"])).description.target.classes == ["HIGH", "LOW"]
+    assert data_of(numbers(y=["NA", "EU", "AS"]), missing=["NA"]).description.target.classes == ["AS", "EU"]
 
 
 def test_a_region_named_na_is_the_same_from_a_file_and_from_pandas():
@@ -320,9 +320,9 @@ def test_a_guessed_encoding_is_named_with_a_word():
     Path("t.csv").write_bytes(numbers(y=["żółć", "czerwony"]).to_csv(index=False).encode("cp1250"))
     guessed = load_table("t.csv", "y")
     encoding, word = re.search(r"read as (\w+), which gives '(.+?)'", report(guessed)).groups()
-    assert word in guessed.description.classes and word.encode(encoding).decode("cp1250") == "żółć"
+    assert word in guessed.description.target.classes and word.encode(encoding).decode("cp1250") == "żółć"
     named = load_table("t.csv", "y", encoding="cp1250")
-    assert "żółć" in named.description.classes and "read as" not in report(named)
+    assert "żółć" in named.description.target.classes and "read as" not in report(named)
 
 
 WORDS = st.sampled_from(

@@ -26,7 +26,7 @@ def frame_data(frame, target="churn", **options):
 
 
 def types(data):
-    return {column["name"]: column["type"] for column in data.description.columns}
+    return {column["name"]: column["type"] for column in data.description.inputs.columns}
 
 
 def report(data):
@@ -89,7 +89,7 @@ def test_a_file_as_people_save_it_gives_the_clean_result(way):
     clean, content = frame_data(customers()), SAVED[way]()
     Path("other.txt").write_bytes(content.encode() if isinstance(content, str) else content)
     other = load("other.txt", "CHURN")
-    assert (types(other), other.description.classes) == (types(clean), clean.description.classes)
+    assert (types(other), other.description.target.classes) == (types(clean), clean.description.target.classes)
     for name, split in clean.splits.items():
         torch.testing.assert_close(vars(other.splits[name]), vars(split), rtol=0, atol=0)
 
@@ -152,7 +152,10 @@ def test_types_are_inferred_and_useless_columns_reported():
     ],
 )
 def test_the_task_follows_from_the_target(values, task, classes):
-    assert frame_data(customers().assign(churn=np.resize(list(values), 300)), task=task).description.classes == classes
+    assert (
+        frame_data(customers().assign(churn=np.resize(list(values), 300)), task=task).description.target.classes
+        == classes
+    )
 
 
 def test_everything_is_fitted_on_the_training_rows_alone():
@@ -162,7 +165,7 @@ def test_everything_is_fitted_on_the_training_rows_alone():
     frame.loc[held_out, ["rate", "spend"]] += 1e4
     frame.loc[held_out[:9], ["plan", "age"]] = "secret", None
     assert frame_data(frame, "spend").description == clean.description
-    assert clean.description.center[1] == pytest.approx(frame.rate[clean.splits["train"].rows.numpy()].median())
+    assert clean.description.inputs.center[1] == pytest.approx(frame.rate[clean.splits["train"].rows.numpy()].median())
 
 
 def test_gaps_are_counted_and_rows_with_no_target_dropped():

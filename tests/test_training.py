@@ -14,18 +14,18 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import NOISY, PROGRAM, TINY, assert_identical, refused, scalars, train, weights, write
+from helpers import NOISY, PROGRAM, TINY, assert_identical, build, refused, scalars, train, weights, write
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn import metrics as sk
 
 import trainkit
-from trainkit.config.build import build
 from trainkit.config.compose import compose
+from trainkit.data.batches import Batch
 from trainkit.data.description import Description
-from trainkit.training import metrics, schedules, setup
-from trainkit.training.objective import Objective
-from trainkit.training.predictor import Predictor
+from trainkit.data.fields import Array, Classes, Quantity
+from trainkit.tasks import Task, Terms
+from trainkit.training import recipe, schedules
 
 OPTIMIZERS = {
     "adam": lambda p: torch.optim.Adam(p, 0.005),
@@ -50,7 +50,7 @@ def plain_loop(overrides, make_optimizer, loss=F.cross_entropy, clip=lambda para
     model, losses = copy.deepcopy(parts.model), []
     optimizer = make_optimizer(model.parameters())
     for epoch in range(parts.epochs):
-        for x, y in parts.batches().epoch(epoch):
+        for x, y in (chunk.items for chunk in parts.batches().epoch(epoch)):
 
             def closure(x=x, y=y):
                 optimizer.zero_grad()
@@ -200,7 +200,7 @@ def test_how_many_steps_share_a_call_changes_nothing(monkeypatch):
     common = (*NOISY, "epochs=2", "data.augment=true")
     chunked = train(*common)
     assert_identical(chunked, train(*common, "callbacks=[{_target_:pytorch_lightning.Callback}]"))
-    monkeypatch.setattr(setup, "MOST_STEPS_IN_CHUNK", 5)
+    monkeypatch.setattr(recipe, "MOST_STEPS_IN_CHUNK", 5)
     assert_identical(chunked, train(*common))
 
 
@@ -253,10 +253,8 @@ def test_schedules_set_the_rates(overrides, rates):
 
 
 def test_the_best_epoch_is_kept_and_tested_once_and_patience_stops_the_run(monkeypatch):
-    scored, original = [], Predictor.score
-    monkeypatch.setattr(
-        Predictor, "score", lambda self, split, name: scored.append(name) or original(self, split, name)
-    )
+    scored, original = [], Task.score
+    monkeypatch.setattr(Task, "score", lambda *given, **more: scored.append(given[2]) or original(*given, **more))
     run = train(*TINY, "epochs=60", "patience=3", "optim.lr=0.1", "schedule=constant", "monitor=val/loss")
     losses = [value for _, value in scalars(run, "val/loss")]
     assert run.metrics["epoch"] == len(losses) == run.metrics["best_epoch"] + 3 < 60
@@ -266,14 +264,17 @@ def test_the_best_epoch_is_kept_and_tested_once_and_patience_stops_the_run(monke
     assert not torch.equal(weights(run, "best")["dense1.bias"], weights(run)["dense1.bias"])
 
 
+def score_in_batches(loss, target, output, y):
+    description = Description("arrays", Array([1], "float32"), target)
+    task = Task.BY_TARGET[type(target)](torch.nn.Identity(), loss, description, Terms())
+    return task.score((Batch(*pair, len(pair[1])) for pair in zip(output.split(17), y.split(17))), "s", "s/log_loss")
+
+
 @given(st.integers(2, 8), st.integers(0, 1000))
 def test_metrics_agree_with_scikit_learn(classes, seed):
     random = torch.Generator().manual_seed(seed)
     output, y = torch.randn(40, classes, generator=random), torch.randint(classes, (40,), generator=random)
-    description = Description("arrays", [1], "float32", list(map(str, range(classes))))
-    found = metrics.score(
-        Objective(torch.nn.CrossEntropyLoss(), "", description, torch.float32), output, y, "s", "s/log_loss"
-    )
+    found = score_in_batches(torch.nn.CrossEntropyLoss(), Classes(classes=list(map(str, range(classes)))), output, y)
     p = output.double().softmax(1).numpy()
     expected = {"s/loss": sk.log_loss(y, p, labels=range(classes)), "s/accuracy": sk.accuracy_score(y, p.argmax(1))}
     expected["s/log_loss"] = expected["s/loss"]
@@ -282,9 +283,8 @@ def test_metrics_agree_with_scikit_learn(classes, seed):
     expected |= {"s/top5": sk.top_k_accuracy_score(y, p, k=5, labels=range(classes))} if classes > 5 else {}
     assert found == pytest.approx(expected, rel=1e-5)
 
-    description = Description("arrays", [1], "float32", targets=["a", "b"], target_center=[9, 0], target_scale=[2, 5])
     y = torch.randn(40, 2, generator=random).double() * 3 + 5
-    found = metrics.score(Objective(torch.nn.MSELoss(), "", description, torch.float32), output[:, :2], y, "s")
+    found = score_in_batches(torch.nn.MSELoss(), Quantity(["a", "b"], center=[9, 0], scale=[2, 5]), output[:, :2], y)
     predicted = output[:, :2].numpy() * [2, 5] + [9, 0]
     expected = [
         sk.mean_squared_error(y, predicted) ** 0.5,

@@ -108,7 +108,7 @@ def test_images_as_files_folders_and_arrays(cli):
     assert rows.prediction.tolist() == ["green", "green", "red", "red"]
     assert predicted(cli, run.path, "new/red/1.png").p_red[0] == pytest.approx(rows.p_red[3])
     assert run.evaluate("new")["test/accuracy"] == 1
-    image = Image.open("new/red/1.png").resize(run.preprocess.description.raw_shape[1:])
+    image = Image.open("new/red/1.png").resize(run.preprocess.field.raw_shape[1:])
     assert run.predict(image).tolist() == run.predict(np.asarray(image)).tolist() == ["red"]
     with pytest.raises(trainkit.Mistake, match="Multiply it by 255"):
         run.predict(np.asarray(image) / 255)

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
     from trainkit.jobs.trained import Trained
 
-__all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "load", "resume", "sweep", "train"]
+__all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "load", "lr_find", "resume", "sweep", "train"]
 
 
 class Run:
@@ -64,15 +64,15 @@ class Run:
 
     @property
     def classes(self) -> list[str]:
-        return self._trained.description.classes
+        return self._trained.description.target.classes
 
     def predict(self, inputs: Any, *overrides: str) -> "np.ndarray":
         """A class, or a value in the target's own units, for each row of a file, folder, DataFrame or array."""
-        return self._trained.predict(inputs, parse_all(overrides)).values()
+        return self._trained.predict(inputs, parse_all(overrides), decided=True).values()
 
     def probabilities(self, inputs: Any, *overrides: str) -> "np.ndarray":
         """(rows, classes), in the order of `classes`."""
-        if not self.classes:
+        if self._trained.description.target.TASK == "regression":
             raise Mistake("this run predicts a quantity, which has no probabilities. Use predict.")
         return self._trained.predict(inputs, parse_all(overrides)).probabilities()
 
@@ -150,6 +150,22 @@ def check(*overrides: str, config_dir: str | None = None, config_name: str | Non
         from trainkit.jobs.check import check
 
     return "\n".join(check(config, Options()).report)
+
+
+def lr_find(
+    *overrides: str,
+    picture: str | Path | None = None,
+    config_dir: str | None = None,
+    config_name: str | None = None,
+    trust: bool = False,
+) -> float:
+    """Suggests an `optim.lr`, and draws loss against rate into `picture`, if one is named. It writes no run."""
+    config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
+    house_matplotlib()
+    with slow_imports():
+        from trainkit.jobs.lr_find import lr_find
+
+    return lr_find(config, Path(picture).expanduser() if picture else None)
 
 
 def load(path: str | Path, trust: bool = False) -> Run:

@@ -33,7 +33,7 @@ def _dispatch(arguments: Sequence[str]) -> int:
             name = rest.pop(0)
         if name not in COMMANDS:
             raise Mistake(f"'{name}' is neither a command nor KEY=VALUE. {suggest(name, COMMANDS)}")
-        importlib.import_module(f"trainkit.commands.{name}").main(rest)
+        importlib.import_module(f"trainkit.commands.{name.replace('-', '_')}").main(rest)
     except (Mistake, RunFailed) as error:
         for problem in error.args:
             say(f"error: {problem}")

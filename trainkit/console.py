@@ -1,5 +1,6 @@
 """What the user reads: results on standard output, everything else on standard error."""
 
+import re
 import shlex
 import shutil
 import sys
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.files import shown
+
+SPEED = "train/samples_per_second"
 
 
 def say(message: str = "") -> None:
@@ -38,8 +41,14 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
 
 
 def metrics_table(metrics: dict[str, Any]) -> str:
-    """A row for each split, and a column for each metric."""
-    scores = [key.split("/") for key in metrics if "/" in key and not key.endswith("per_second")]
-    splits = [split for split in ("train", "val", "test") if any(owner == split for owner, _ in scores)]
-    names = list(dict.fromkeys(name for _, name in scores))
-    return table(["", *names], [[split, *(metrics.get(f"{split}/{name}") for name in names)] for split in splits])
+    """A row for each split, and a column for each metric. A user's module may log val_loss, or just loss."""
+    rows: dict[str, dict[str, float]] = {"train": {}, "val": {}, "test": {}, "": {}}
+    for key, value in metrics.items():
+        if isinstance(value, float) and key != SPEED:
+            split, name = match.groups() if (match := re.fullmatch(r"(train|val|test)[/_](.+)", key)) else ("", key)
+            rows[split][name] = value
+    shown_first = [*rows["val"], *rows["test"]]
+    names = list(
+        dict.fromkeys([*(name for name in rows["train"] if name == "loss"), *shown_first, *rows["train"], *rows[""]])
+    )
+    return table(["", *names], [[split, *map(row.get, names)] for split, row in rows.items() if row])

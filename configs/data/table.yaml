@@ -7,9 +7,11 @@ defaults:
 data:
   _target_: trainkit.data.tables.table
   path: ???
-  target: ???      # a column, or a list of numeric ones
+  target: ???      # a column, or a list of quantities or of labels
   test_path: null
-  task: null       # classification or regression; null: from the target's values
+  task: null       # classification, regression or multilabel; null: from the target's values
+  scale_target: auto  # true or false: whether a quantity is standardised for the loss
+  label_separator: null  # between the labels in one cell of the target
   ignore: []       # columns to leave out
   types: {}        # column: number, category, boolean, date or time
   missing: []      # more codes for a missing cell

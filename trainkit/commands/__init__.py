@@ -8,6 +8,7 @@ from trainkit.errors import Mistake
 COMMANDS = {
     "train": "Train. The word may be left out; add -m to sweep.",
     "check": "Validate a config, describe the data and the model, and try one batch.",
+    "lr-find": "Suggest a learning rate, and draw loss against rate.",
     "resume": "Continue a run or a sweep in place.",
     "evaluate": "Score the best checkpoint on the test split, or on labelled input.",
     "predict": "Write a CSV row for each input row or image.",
@@ -24,7 +25,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(f"trainkit {command}", description=COMMANDS[command], allow_abbrev=False, add_help=add_help)
 
     def error(self, message: str) -> NoReturn:
-        if message.startswith("unrecognized arguments: --") and self.prog.endswith(("train", "check")):
+        if message.startswith("unrecognized arguments: --") and self.prog.endswith(("train", "check", "lr-find")):
             message += ". Settings are written KEY=VALUE, as in epochs=3"
         raise Mistake(f"{message}. See `{self.prog} --help`.")
 

@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> None:
 def complete(line: str) -> list[str]:
     *before, word = re.split(r"\s+", line.lstrip())[1:] or [""]
     command = before[0] if before and before[0] in COMMANDS else "train"
-    if command in ("train", "check"):
+    if command in ("train", "check", "lr-find"):
         candidates = _settings(before, word) + [*COMMANDS] * (not before)
     elif command == "resume" and before[1:]:
         candidates = [f"{key}=" for key in (*RESUMABLE, "sweep.trials", "sweep.workers")]

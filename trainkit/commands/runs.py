@@ -34,6 +34,10 @@ def main(arguments: list[str]) -> None:
     names = {next((name for name in SCORES if f"val/{name}" in metrics), "loss") for *_, metrics in runs}
     scores = [f"{split}/{name}" for split in ("train", "val", "test") for name in SCORES if name in names | {"loss"}]
     scores = [score for score in scores if score != "test/loss" and any(score in metrics for *_, metrics in runs)]
+    monitors = (
+        run.record.get("monitor") for run, _, metrics in runs if "val/loss" not in metrics or run.config.get("monitor")
+    )
+    scores = list(dict.fromkeys([*scores, *filter(None, monitors)]))
     shown_keys = keys[:MOST_SETTINGS]
     rows = [
         [

@@ -23,8 +23,9 @@ groups (GROUP=CHOICE, then GROUP.KEY=VALUE):
 {groups}
 
 keys:
-  epochs, batch_size, seed, precision, accumulate, clip_norm, clip_value, monitor, patience, init, out,
-  fast, compile, threads, save_every, log_every, report_every, callbacks, trainer
+  epochs, batch_size, seed, precision, accumulate, clip_norm, clip_value, monitor, monitor_mode, patience,
+  init, out, compute_loss, metrics, freeze, ema, fast, compile, threads, save_every, log_every, report_every,
+  callbacks, trainer, vars
 
 flags:
   -m, --multirun      sweep over every key that has several values

@@ -4,6 +4,7 @@ import copy
 import functools
 import importlib.util
 import itertools
+import json
 import re
 import warnings
 from collections.abc import Iterator, Sequence
@@ -31,11 +32,12 @@ from trainkit.config.sources import (
     SUFFIXES,
     ExperimentSource,
     YamlSource,
+    default_choices,
     provider,
     root_values,
     shipped,
 )
-from trainkit.config.tree import COMPONENTS, GROUPS, Config, Values, flatten
+from trainkit.config.tree import COMPONENTS, GROUPS, MAY_BE_LEFT_OUT, Config, Values, flatten
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, import_extra, suggest
 from trainkit.files import shown
@@ -167,7 +169,8 @@ class Composer:
             values["sweep"]["space"] = flatten(hydra["params"]) | flatten(values["sweep"]["space"])
 
         def origin(key: str) -> str:
-            places = [(override.origin, {override.key: override.value}) for override in reversed(settings)]
+            typed = [*settings, *(override for override in given if override.key == key)]
+            places = [(override.origin, {override.key: override.value}) for override in reversed(typed)]
             for place, node in itertools.chain(places, reversed(config.files())):
                 if any(_related(key, name) for name in flatten(node)):
                     return place
@@ -176,6 +179,7 @@ class Composer:
         config = Config(resolve(values) if checked else values, choices, list(arguments), origin, launcher=launcher)
         config.files = functools.cache(lambda: self._files(loader, selections))
         config.stored_code = self._stored_code
+        config.chose = functools.cache(lambda: self._chosen(given, values, choices, config.files()))
         if self.repeated and self.repeated.stored_code:
             config.code, config.stored_code = self.repeated.code, self.repeated.stored_code
         problems += [
@@ -190,6 +194,15 @@ class Composer:
         if checked and self._source:
             config.data_of, config.repeats = stored.with_the_same_data(self._source, config), True
         return config
+
+    def _chosen(
+        self, given: Sequence[Override], raw: Values, choices: Values, files: list[tuple[str, Values]]
+    ) -> set[str]:
+        """The top-level keys that the user has set. One that they refer to, as ${optim.lr}, serves some purpose."""
+        own = (values for place, values in files if not Path(place).absolute().is_relative_to(HOME / "configs"))
+        found = {override.key.partition(".")[0] for override in given} | {key for values in own for key in values}
+        found |= {group for group, default in default_choices().items() if choices.get(group, default) != default}
+        return found - referred_to(raw)
 
     def _selection(self, override: Override) -> str:
         """A choice of group, as Hydra takes it."""
@@ -240,6 +253,11 @@ class Composer:
                     values: Any = OmegaConf.to_container(result.config)
                     found.append((shown(result.path), {default.package: values} if default.package else values))
         return found + ([(self.repeated.origin(""), self.repeated.values)] if self.repeated else [])
+
+
+def referred_to(raw: Values) -> set[str]:
+    text = json.dumps(raw, default=str)
+    return {key for key in MAY_BE_LEFT_OUT if re.search(rf"\$\{{{key}\b", text)}
 
 
 def resolve(values: Values) -> Values:

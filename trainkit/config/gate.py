@@ -43,7 +43,7 @@ def named_in(stored: Values) -> list[object]:
     swept = [
         choice
         for key, values in (space.items() if isinstance(space, dict) else ())
-        if key.endswith("_target_") and isinstance(values, dict)
+        if key.endswith(("_target_", "collate")) and isinstance(values, dict)
         for choice in values.get("choices", ())
     ]
     return [*targets(stored), *swept]
@@ -85,4 +85,4 @@ def hidden_in_space(values: Values) -> bool:
     """Whether `sweep.space` could name code or a file. Its text is parsed later, so only the plainest is let by."""
     sweep = values.get("sweep")
     space = json.dumps(sweep.get("space") if isinstance(sweep, dict) else None, ensure_ascii=False, default=str)
-    return bool(re.search(r"_target_|experiment|hydra|[$@/\\]", space))
+    return bool(re.search(r"_target_|collate|experiment|hydra|[$@/\\]", space))

@@ -4,11 +4,13 @@ import ast
 import functools
 import importlib.util
 import os
+import re
 import sysconfig
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.machinery import ModuleSpec
 from pathlib import Path
+from types import ModuleType
 
 # A second copy of these in one process would break it, so they are libraries even when run from a checkout.
 NEVER_OWN = ("__main__", "__mp_main__", "trainkit", "torch", "pytorch_lightning", "lightning_fabric", "torchmetrics")
@@ -49,3 +51,19 @@ def imported_by(source: bytes, package: str | None) -> Iterator[str]:
                 with suppress(ImportError):
                     base = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                     yield from (f"{base}.{alias.name}" for alias in node.names)
+
+
+def real_name(name: str) -> str:
+    """Lightning is published twice, with the same code, and one Trainer refuses the other's classes."""
+    return re.sub(r"^lightning(\.pytorch)?(?=\.|$)(?!\.fabric)", "pytorch_lightning", name).replace(
+        "lightning.fabric", "lightning_fabric"
+    )
+
+
+def as_lightning() -> ModuleType:
+    """What `import lightning` gives in the user's own files."""
+    real, stand_in = importlib.import_module("pytorch_lightning"), ModuleType("lightning")
+    fabric = importlib.import_module("lightning_fabric")
+    vars(stand_in).update({name: getattr(real, name) for name in [*real.__all__, "__version__"]})
+    vars(stand_in).update(pytorch=real, fabric=fabric, Fabric=fabric.Fabric)
+    return stand_in

@@ -48,7 +48,7 @@ def parse(argument: str, sweeping: bool = False, origin: str = COMMAND_LINE) -> 
     if text is None:
         return override
     if override.key.removeprefix("data.") in TEXT_KEYS or override.key == "experiment":
-        if sweeping and "," in text and not text.startswith(("[", "'", '"')) and not Path(text).exists():
+        if sweeping and "," in text.strip(",") and not text.startswith(("[", "'", '"')) and not Path(text).exists():
             override.space = {"choices": _names(re.sub(r"^choice\((.*)\)$", r"\1", text))}
         else:
             override.value = _text(text)

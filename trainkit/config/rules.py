@@ -48,8 +48,13 @@ SHARE = Rule("a number from 0 to below 1", lambda value: _is_number(value) and 0
 COUNT = whole(1)
 SEED = Rule("a whole number from 0 up", lambda value: type(value) is int and 0 <= value < 2**63)
 NAMES = TEXT | list_of(TEXT)
+PATTERN = Rule("a pattern such as backbone.*", lambda value: type(value) in (str, int))
+GROUP = Rule(
+    "a mapping such as {match: '*.bias', weight_decay: 0}",
+    lambda value: isinstance(value, dict) and (PATTERN | list_of(PATTERN, 1)).allows(value.get("match")),
+)
 COLUMN_TYPES = ("number", "category", "boolean", "date", "time")
-METRICS = ("loss", "accuracy", "top5", "f1", "auroc", "log_loss", "rmse", "mae", "r2")
+METRICS = ("loss", "accuracy", "top5", "f1", "auroc", "iou", "log_loss", "rmse", "mae", "r2")
 
 RULES: dict[str, Rule] = {
     "epochs": COUNT,
@@ -59,10 +64,13 @@ RULES: dict[str, Rule] = {
     "accumulate": COUNT,
     "clip_norm": POSITIVE | NULL,
     "clip_value": POSITIVE | NULL,
-    "monitor": one_of(*(f"{split}/{name}" for split in ("val", "train") for name in METRICS))._replace(
-        text="a val/ or train/ metric, such as val/loss"
-    )
-    | NULL,
+    "monitor": TEXT._replace(choices=tuple(f"val/{name}" for name in METRICS)) | NULL,
+    "monitor_mode": one_of("min", "max") | NULL,
+    "compute_loss": COMPONENT | NULL,
+    "metrics": MAPPING,
+    "freeze": list_of(PATTERN),
+    "ema": Rule("a decay above 0 and below 1", lambda value: SHARE.allows(value) and value > 0) | NULL,
+    "vars": MAPPING,
     "patience": COUNT | NULL,
     "init": TEXT | NULL,
     "out": TEXT | NULL,
@@ -92,7 +100,10 @@ RULES: dict[str, Rule] = {
     "data.path": TEXT | NULL,
     "data.test_path": TEXT | NULL,
     "data.target": NAMES | NULL,
-    "data.task": one_of("classification", "regression") | NULL,
+    "data.task": one_of("classification", "regression", "multilabel") | NULL,
+    "data.scale_target": FLAG | one_of("auto"),
+    "data.label_separator": Rule("text", lambda value: isinstance(value, str) and value != "") | NULL,
+    "data.collate": TEXT | COMPONENT | NULL,
     "data.size": whole(2, 4096) | NULL,
     "data.function": TEXT | COMPONENT,
     "data.ignore": NAMES | NULL,
@@ -118,6 +129,7 @@ RULES: dict[str, Rule] = {
     "loss.weight": list_of(NOT_NEGATIVE) | NULL,
     "loss.reduction": one_of("mean", "sum"),
     "loss.delta": POSITIVE,
+    "optim.groups": list_of(GROUP),
     "optim.lr": POSITIVE,
     "optim.betas": list_of(SHARE, 2, 2),
     "optim.eps": NOT_NEGATIVE,
@@ -165,6 +177,5 @@ OWNED = {
     "default_root_dir": "out",
     "enable_checkpointing": "save_every",
     "log_every_n_steps": "log_every",
-    "overfit_batches": "trainer.limit_train_batches",
     "barebones": "fast",
 }

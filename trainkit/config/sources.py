@@ -27,6 +27,7 @@ MAX_YAML_BYTES = 1 << 20
 MAX_YAML_NODES = 100_000  # after aliases are expanded
 # Names of files, columns and classes: `no` and `010` mean themselves.
 TEXT_KEYS = {"path", "test_path", "target", "ignore", "missing", "not_missing", "split_by", "sheet", "out", "init"}
+TEXT_KEYS |= {"label_separator"}
 _TAG = "tag:yaml.org,2002:"
 
 
@@ -197,6 +198,10 @@ def shipped(group: str) -> dict[str, Any]:
 
 def root_values() -> Values:
     return {key: value for key, value in shipped("")["root"].items() if key not in ("defaults", "_adam_lr")}
+
+
+def default_choices() -> dict[str, str]:
+    return {group: name for entry in _shipped()[""]["root"]["defaults"][1:] for group, name in entry.items() if name}
 
 
 def option_of(group: str, target: object) -> str | None:

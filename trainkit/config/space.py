@@ -9,15 +9,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from trainkit.config import overrides
-from trainkit.config.compose import Composer, parse_all, resolve
+from trainkit.config.compose import Composer, parse_all, referred_to, resolve
 from trainkit.config.interpolation import environment, escaped
 from trainkit.config.overrides import Override
+from trainkit.config.sources import root_values
 from trainkit.config.tree import Config, Values
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems
 
 MAX_GRID, MAX_GROUP_CHOICES = 10_000, 500
-UNSWEEPABLE = ("out", "monitor", "sweep", "hydra", "device")
+UNSWEEPABLE = ("out", "monitor", "monitor_mode", "sweep", "hydra", "device")
 
 
 @dataclass
@@ -34,6 +35,7 @@ class Plan:
     seed: int
     launcher: Values | None  # None runs on this machine
     monitor: str | None = None
+    mode: str | None = None  # of the monitor
     env: dict[str, str | None] = field(default_factory=dict)  # what each ${oc.env:NAME} gave when it was first read
 
     @property
@@ -76,6 +78,7 @@ class Plan:
         groups = {key: value for key, value in settings.items() if self.space[key].get("group")}
         base = next(base for base in self.bases if base["groups"] == groups)
         values = copy.deepcopy(base["values"])
+        values |= {key: value for key, value in root_values().items() if key not in values}  # a plan may be older
         given = [
             Override(key, value, self.space[key].get("prefix", ""))
             for key, value in settings.items()
@@ -84,12 +87,14 @@ class Plan:
         for override in given:
             overrides.apply(values, override)
         values["monitor"] = escaped(self.monitor) or values.get("monitor")
+        used = referred_to(values)
         arguments = [
             f"{key}={value if isinstance(value, str) else json.dumps(value)}" for key, value in settings.items()
         ]
         with environment(self.env, live):
             values = resolve(values)
         config = Config(admit(values), dict(base["choices"]), arguments, origin, hparams=settings)
+        config.chose = lambda: {*base.get("chosen", values), *(key.partition(".")[0] for key in settings)} - set(used)
         Problems(validate(config, given + [Override(key) for key in base["plainly_set"]])).report()
         return config
 
@@ -140,6 +145,7 @@ def plan_sweep(arguments: Sequence[str], composer: Composer) -> tuple[Plan, Conf
                     "choices": base.choices,
                     "values": base.values,
                     "plainly_set": plain,
+                    "chosen": sorted(base.chosen()),
                 }
             )
     problems.report()

@@ -10,7 +10,7 @@ from trainkit.config import gate, overrides
 from trainkit.config.gate import foreign_targets
 from trainkit.config.overrides import Override
 from trainkit.config.sources import option_of, root_values, shipped
-from trainkit.config.tree import COMMAND_LINE, COMPONENTS, Config, Values, flatten, merge
+from trainkit.config.tree import COMMAND_LINE, COMPONENTS, MAY_BE_LEFT_OUT, Config, Values, flatten, merge, without
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, suggest
 from trainkit.files import shown
@@ -18,16 +18,18 @@ from trainkit.runs import migration
 from trainkit.runs.folder import Folder, RunFolder, open_run
 
 RESUMABLE = ("epochs", "patience", "device", "threads", "save_every", "log_every", "report_every")
-RESUMABLE += ("data.path", "data.test_path", "data.workers")  # type: ignore[assignment]
+RESUMABLE += ("data.path", "data.test_path", "data.workers", "trainer.max_steps")  # type: ignore[assignment]
 
 
 def open_config(folder: RunFolder, trusted: bool = False) -> Config:
     values, file = gate.admit(folder.config, folder, trusted), shown(folder.path / "config.yaml")
     config = Config(
-        merge(root_values(), values) | {"sweep": shipped("sweep")["grid"]},
+        without(merge(root_values(), values), *(set(MAY_BE_LEFT_OUT) - set(values)))
+        | {"sweep": shipped("sweep")["grid"]},
         folder.record.get("choices", {}),
         origin=lambda key: file,
         data_of=folder.path,
+        settled=True,
     )
     Problems(validate(config)).report()
     return with_code_of(folder, config)
@@ -49,7 +51,7 @@ def with_the_same_data(source: Path, config: Config) -> Path | None:
         if all(
             theirs.get(key) == value
             for key, value in config["data"].items()
-            if key not in ("path", "test_path", "augment")
+            if key not in ("path", "test_path", "augment", "scale_target", "collate", "workers")
         ):
             return folder.path
     return None
@@ -78,7 +80,9 @@ def changed(config: Config, given: Sequence[Override], allowed: Sequence[str] = 
     Problems(problems + validate(new, given)).report()
     before, after = flatten(config.values), flatten(values)
     changes = {key: [before.get(key), after.get(key)] for key in before | after if before.get(key) != after.get(key)}
-    for key in changes:
+    if "trainer.max_steps" in changes and changes["trainer.max_steps"][0] is None:
+        problems.append("this run has no budget in steps to change. Set epochs instead.")
+    for key in changes.keys() - {"trainer"}:
         with problems.collect():
             labels_file = key == "data.target" and option_of("data", values["data"]["_target_"]) == "arrays"
             if not labels_file and key not in allowed and key.partition(".")[0] not in allowed:

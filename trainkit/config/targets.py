@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainkit.config.modules import real_name
 from trainkit.config.tree import Config, Values
 from trainkit.errors import Mistake, Problems, nearest, suggest
 
@@ -23,7 +24,7 @@ LIBRARIES = (
 
 def locate(target: str, where: str) -> Any:
     """The object with this dotted name. An error inside the user's module keeps its traceback."""
-    parts = str(target).split(".")
+    parts = real_name(str(target)).split(".")
     if len(parts) < 2 or not all(map(str.isidentifier, parts)):
         raise Mistake(f"'{target}' ({where}) is not a dotted name. For class Net in ./net.py, write net.Net.")
     found: Any = None
@@ -93,6 +94,31 @@ def check(config: Config, key: str, node: Any, supplied: Collection[str] | None 
                 if parameter.default is parameter.empty and name not in arguments and name not in supplied:
                     problems.append(f"{target} needs '{name}'. Set {key}.{name}.")
     return problems
+
+
+def check_callable(config: Config, key: str, node: Values, arguments: int, offers: Collection[str]) -> list[str]:
+    """For what `as_callable` takes, which is then called with this many `arguments`."""
+    try:
+        first = _called_directly(node)
+    except Mistake:
+        first = []
+    if first and len(first) < arguments:
+        return [f"{node['_target_']} ({key}) must take {arguments} arguments before those that the config sets."]
+    return check(config, key, node, [*first[:arguments], *offers])
+
+
+def _called_directly(node: Values) -> list[str]:
+    """The parameters that the config leaves open, if the target is itself what is called and not what makes that."""
+    found = locate(node["_target_"], "_target_")
+    taken = {} if inspect.isclass(found) or "_args_" in node else parameters(found) or {}
+    free = [name for name, p in taken.items() if name not in node and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return free if any(taken[name].default is inspect.Parameter.empty for name in free) else []
+
+
+def as_callable(node: Values, offers: Values | None = None) -> Any:
+    """A function with the config's keywords; or the object that a class or a function with no other need gives."""
+    direct = set(_called_directly(node)[:1]) - set(offers or ())
+    return instantiate(node | {"_partial_": True} if direct else node, offers)
 
 
 def is_layer_list(node: Values, name: str) -> bool:

@@ -102,6 +102,13 @@ class UserCode:
         """The user's import statements, which `run.model(x)` reaches long after trainkit has returned."""
         level = arguments[3] if arguments[3:] else options.get("level")
         top = name.partition(".")[0]
+        if top == "lightning" and not level and not modules.is_own(_original(top, None)):
+            real, names = importlib.import_module(modules.real_name(name)), arguments[2:3] or [options.get("fromlist")]
+            return (
+                builtins.__import__(real.__name__, fromlist=names[0])
+                if names[0] and name != top
+                else modules.as_lightning()
+            )
         if self._is_active() or (not level and top in sys.modules and top not in self._tops):
             return builtins.__import__(name, *arguments, **options)
         with self.importable():

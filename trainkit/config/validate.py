@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.config.overrides import Override
-from trainkit.config.rules import COLUMN_TYPES, MAPPING, OWNED, RULES, RULES_BY_OPTION, Rule, one_of
+from trainkit.config.rules import COLUMN_TYPES, COMPONENT, MAPPING, METRICS, OWNED, RULES, RULES_BY_OPTION, Rule, one_of
 from trainkit.config.sources import option_of, root_values, shipped
-from trainkit.config.tree import COMPONENTS, GROUPS, Config, Values, flatten
+from trainkit.config.tree import COMPONENTS, GROUPS, MAY_BE_LEFT_OUT, Config, Values, flatten
 from trainkit.errors import nearest
 
 MISSING, AUTO = "???", "auto"
@@ -36,6 +36,8 @@ def _normalise(values: Values) -> None:
     if isinstance(values.get("callbacks"), dict):  # one callback, or several by name as Hydra's templates have them
         named = values["callbacks"]
         values["callbacks"] = [named] if "_target_" in named else [node for node in named.values() if node]
+    if isinstance(values.get("freeze"), str | int):
+        values["freeze"] = [values["freeze"]]
     if isinstance(values.get("init"), str):
         values["init"] = str(Path(values["init"]).expanduser().absolute())
     data = values.get("data")
@@ -57,6 +59,12 @@ def _top_level(config: Config) -> Iterator[str]:
     known = [*root_values(), *GROUPS[:-1]]
     for key in dict.fromkeys([*known, *config.values]):
         if key not in config.values:
+            if (
+                key in MAY_BE_LEFT_OUT
+                and (config.has_own_module or config.values.get("compute_loss"))
+                and config.settled
+            ):
+                continue
             yield f"'{key}' is missing ({config.origin(key)}), and cannot be removed. Set it to another value."
         elif key not in known:
             # Name the key as it was typed, and look for it in every group: `lr` most likely means optim.lr.
@@ -67,6 +75,18 @@ def _top_level(config: Config) -> Iterator[str]:
             yield f"'{key}' must be a mapping ({config.origin(key)}). Choose one with `override /{key}:` in `defaults`."
         elif key not in GROUPS:
             yield from _check(config, key, config[key], RULES[key])
+    metrics = config["metrics"] if MAPPING.allows(config.values.get("metrics")) else {}
+    for name, node in metrics.items():
+        yield from _check(config, f"metrics.{name}", node, COMPONENT)
+    if "loss" in metrics:
+        yield f"'metrics.loss' needs another name ({config.origin('metrics.loss')})."
+    # Only code can say what else is reported.
+    if isinstance(monitor := config.values.get("monitor"), str) and not config.values.get("compute_loss"):
+        names = one_of(*(f"{split}/{name}" for split in ("val", "train") for name in (*METRICS, *metrics)))
+        if isinstance(config.values.get("model"), dict) and option_of("model", config["model"].get("_target_")):
+            yield from _check(
+                config, "monitor", monitor, names._replace(text="a val/ or train/ metric, such as val/loss")
+            )
     for key in config["trainer"] if MAPPING.allows(config.values.get("trainer")) else ():
         if key in OWNED:
             yield f"trainkit sets 'trainer.{key}' itself ({config.origin(f'trainer.{key}')}). Use {OWNED[key]} instead."
@@ -81,7 +101,11 @@ def _group(config: Config, group: str, plainly_set: set[str]) -> Iterator[str]:
     option = option_of(group, target) if group in COMPONENTS else next(iter(options))
     # The arguments of a user's own class are checked against its signature, in the second stage.
     own = option in (None, "custom", AUTO)
-    defaults = (options["custom"] if group == "data" else {}) if option in (None, "custom") else options[option or ""]
+    defaults = (
+        (options["custom"] if group in ("data", "optim") else {})
+        if option in (None, "custom")
+        else options[option or ""]
+    )
     defaults = defaults | ({"interval": None} if group == "schedule" else {})
     for name, value in node.items():
         key = f"{group}.{name}"
@@ -99,7 +123,7 @@ def _group(config: Config, group: str, plainly_set: set[str]) -> Iterator[str]:
                     else:
                         yield _unknown(config, f"{key}.{part}", [f"{key}.flip", f"{key}.shift"])
         elif name != "_target_" and not own:
-            candidates = [f"{group}.{known}" for known in defaults if known not in ("_target_", "interval")]
+            candidates = [f"{group}.{known}" for known in defaults if known not in ("_target_", "interval", "groups")]
             # torch's classes take more arguments than the files list. Those may be added, and are checked later.
             more = str(target).startswith("torch.") and not nearest(SYNONYMS.get(name, name), defaults, 0.75)
             if not more or key in plainly_set:

@@ -4,15 +4,19 @@ import re
 import zipfile
 import zlib
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from trainkit.data import summary
+from trainkit.data import targets
 from trainkit.data.assemble import Arrays, assemble
-from trainkit.data.dataset import IN_MEMORY_BYTES, Data, blocks
-from trainkit.data.description import FEW, MAX_CLASSES, REGRESSION, Description
+from trainkit.data.dataset import Data, Split
+from trainkit.data.description import Description
+from trainkit.data.fields import Array
 from trainkit.data.idx import MAX_UNPACKED_BYTES, NAME, idx_pairs, read_idx
+from trainkit.data.rows import IN_MEMORY_BYTES
 from trainkit.data.splits import SPLIT_NAMES, Splitter
+from trainkit.data.targets import Purpose
 from trainkit.errors import Mistake, listing
 from trainkit.files import shown
 
@@ -22,7 +26,7 @@ Found = dict[str, dict[str, np.ndarray]]  # split, then x or y
 
 
 def arrays(
-    splitter: Splitter, path: str, target: str | None = None, test_path: str | None = None, task: str | None = None
+    splitter: Splitter, path: str, target: str | None = None, test_path: str | None = None, purpose: Purpose = Purpose()
 ) -> Data:
     found = read_arrays(Path(path))
     if len(found) == 1:
@@ -38,12 +42,12 @@ def arrays(
                 "Use an .npz with x and y (or x_train, y_train, x_test, y_test), "
                 "or data.path=x.npy with data.target=y.npy."
             )
-    description = describe_inputs(found["train"]["x"])
+    inputs = Array.of(found["train"]["x"])
     alike = [pair["y"] for pair in found.values() if pair["y"].shape[1:] == found["train"]["y"].shape[1:]]
-    describe_targets(description, alike, task)
+    description = Description("arrays", inputs, targets.describe(alike, inputs, purpose.as_stored(splitter)))
     given = {split: labelled(description, pair["x"], pair["y"], f"the {split} data") for split, pair in found.items()}
     data = assemble(Path(path).name, description, given, splitter)
-    data.report += summary.of_target(data, "y", inferred=task is None and found["train"]["y"].dtype.kind in "iuf")
+    data.report += data.summary("y", inferred=not purpose.task and found["train"]["y"].dtype.kind in "iuf")
     return data
 
 
@@ -116,103 +120,8 @@ def held_out(found: Found) -> dict[str, np.ndarray]:
     return found.get("test") or next(iter(found.values()))
 
 
-def describe_inputs(x: np.ndarray) -> Description:
-    shape = list(x.shape[1:]) or [1]
-    channels_last = len(shape) == 3 and shape[2] <= 4 and shape[0] not in (1, 3)
-    if channels_last:
-        shape = [shape[2], *shape[:2]]
-    elif len(shape) == 2 and min(shape) >= 4 and (x.dtype == np.uint8 or shape[0] == shape[1]):
-        shape = [1, *shape]  # grey images; any other two axes are left alone, as for a sequence
-    return Description("arrays", shape, _usable(x[:1]).dtype.name, reading={"channels_last": channels_last})
-
-
-def _usable(x: np.ndarray) -> np.ndarray:
-    """In a type that torch can index and convert."""
-    if x.dtype.kind not in "biuf":
-        raise Mistake(f"inputs must be numbers, not {x.dtype}. For text columns, use data=table.")
-    plain = x.dtype.isnative and x.dtype.name in ("uint8", "int16", "int32", "int64", "float16", "float32", "float64")
-    return x if plain else np.array(x, np.float64 if x.dtype.itemsize > 4 else np.float32)
-
-
-def as_inputs(description: Description, x: np.ndarray, what: str) -> np.ndarray:
-    """(rows, *raw_shape), from rows or from a single one, with channels first or last or, if just one, left out."""
-    x, shape = _usable(x), tuple(description.raw_shape)
-    forms = {shape: False}
-    if description.is_image:
-        channels, *sides = shape
-        forms[(*sides, channels)] = shape != (*sides, channels) or bool(description.reading.get("channels_last"))
-        forms |= {tuple(sides): False} if channels == 1 else {}
-    elif shape == (1,):
-        forms[()] = False
-    if x.shape[1:] not in forms and x.shape in forms:
-        x = x[None]
-    if x.ndim == 0 or x.shape[1:] not in forms or not len(x):
-        raise Mistake(f"{what} has shape {x.shape}, but rows of shape {' or '.join(map(str, forms))} are needed.")
-    x = np.moveaxis(x, 3, 1) if forms[x.shape[1:]] else x.reshape(len(x), *shape)
-    start = 0
-    for block in blocks(x) if x.dtype.kind == "f" else ():
-        if len(bad := np.flatnonzero(~np.isfinite(block.reshape(len(block), -1)).all(1))):
-            raise Mistake(f"{what} has NaN or infinity in row {start + bad[0]} (from 0). Fill it, or use data=table.")
-        start += len(block)
-    return x if isinstance(x, np.memmap) else np.require(x, requirements=["C", "W"])
-
-
-def _labels(y: np.ndarray) -> np.ndarray | None:
-    """One label for each row, also from one-hot rows; None if `y` cannot be that."""
-    if y.ndim == 2 and y.shape[1] > 1 and y.dtype.kind in "biuf" and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
-        return y.argmax(1)
-    if y.size != len(y):
-        return None
-    whole = y.dtype.kind == "f" and np.isfinite(y).all() and (y == np.rint(y)).all()
-    return y.ravel().astype(np.int64) if whole else y.ravel()
-
-
-def describe_targets(description: Description, ys: list[np.ndarray], task: str | None) -> None:
-    if any(y.ndim == 0 for y in ys) or len({y.shape[1:] for y in ys}) > 1:
-        raise Mistake(
-            f"the targets have shapes {listing(y.shape for y in ys)}, but need one row for each input, all alike."
-        )
-    y = np.concatenate(ys)
-    labels = None if task == REGRESSION else _labels(y)
-    values = np.unique(labels) if labels is not None else np.empty(0)
-    # Images labelled 0, 1, 2 and so on are classes however many there are.
-    numbered = description.is_image and y.dtype.kind in "iu" and np.array_equal(values, np.arange(len(values)))
-    few = values.dtype.kind in "iu" and (len(values) <= FEW or numbered or y.size > len(y))
-    if labels is not None and (task or few or values.dtype.kind in "bUS"):
-        if not 2 <= len(values) <= MAX_CLASSES:
-            raise Mistake(f"the targets have {len(values):,} classes, and from 2 to {MAX_CLASSES:,} are needed.")
-        description.classes = values.astype(str).tolist()
-    elif task == "classification" or y.dtype.kind not in "biuf":
-        raise Mistake(f"targets of shape {y.shape} and type {y.dtype} do not suit {task or 'either task'}.")
-    else:
-        width = y.size // len(y)
-        description.targets, description.target_shape = (
-            ["y"] if width == 1 else [f"y{i}" for i in range(width)],
-            list(y.shape[1:]),
-        )
-
-
-def as_targets(description: Description, y: np.ndarray, what: str) -> np.ndarray:
-    if not description.classes:
-        if y.dtype.kind not in "biuf" or y.size != len(y) * description.out_features or not np.isfinite(y).all():
-            raise Mistake(f"{what} needs {description.out_features} finite numbers as each row's target.")
-        return np.array(y, np.float64).reshape(len(y), -1)
-    labels = _labels(y)
-    if labels is None:
-        raise Mistake(f"{what} has targets of shape {y.shape}, but needs one label for each row.")
-    values, codes = np.unique(labels, return_inverse=True)
-    index = {name: number for number, name in enumerate(description.classes)}
-    if description.kind == "images" and values.dtype.kind in "iu" and not set(values.astype(str)) <= set(index):
-        index = {str(number): number for number in index.values()}  # as Fashion-MNIST's own files number its classes
-    if unknown := [name for name in values.astype(str) if name not in index]:
-        raise Mistake(
-            f"{what} has labels that are not among the classes ({listing(description.classes)}): {listing(unknown)}."
-        )
-    return np.array([index[name] for name in values.astype(str)], np.int64)[codes]
-
-
-def labelled(description: Description, x: np.ndarray, y: np.ndarray, what: str) -> Arrays:
-    x = as_inputs(description, x, what)
-    if y.shape[:1] != x.shape[:1]:
-        raise Mistake(f"{what} has {len(x):,} inputs, but its targets have shape {y.shape}.")
-    return x, as_targets(description, y, what)
+def labelled(description: Description, x: Any, y: np.ndarray, what: str) -> Arrays:
+    x = description.inputs.read(x, what)
+    if y.shape[:1] != (count := len(Split.of(x, None)),):
+        raise Mistake(f"{what} has {count:,} inputs, but its targets have shape {y.shape}.")
+    return x, description.target.encode(y, what)

@@ -1,11 +1,11 @@
 """An epoch's batches, as a pure function of the seed and the epoch. That is what makes resume exact."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,23 +15,33 @@ from trainkit.data.augment import Augment
 from trainkit.data.dataset import Pair, Split
 from trainkit.data.seeds import derive
 
+Span = tuple[int, int, float]  # where a batch starts and stops in the epoch's order, and its share
+
 
 class Batch(NamedTuple):
-    x: Tensor
-    y: Tensor
-    weight: float  # scales this batch's loss, so that a step's batches on all ranks add up to one large batch
+    x: Any
+    y: Any  # None where `x` is all that the user's Dataset gave
+    rows: int
+    share: float = 1  # scales this batch's loss, so that a step's batches on all ranks add up to one large batch
+
+    @property
+    def items(self) -> Any:
+        """As the user's own code sees it."""
+        return self.x if self.y is None else (self.x, self.y)
 
 
-class Chunk(tuple[Tensor, Tensor]):
-    """The (x, y) of one or more optimizer steps, fetched together. A step is a list of batches to accumulate."""
+class Chunk(NamedTuple):
+    """One or more optimizer steps. A step is a list of batches to accumulate."""
 
-    steps: list[list[Batch]]
+    steps: Iterable[list[Batch]]
+    size: int
+    items: Any = None  # for callbacks, which see chunks of one step alone
 
 
 @dataclass
 class Batches:
     split: Split
-    prepare: Callable[[Tensor, Tensor], Pair]  # raw rows to what the model and the loss take
+    prepare: Callable[[Any, Any], Pair]  # raw rows to what the model and the loss take
     batch_size: int
     seed: int = 0
     accumulate: int = 1
@@ -60,25 +70,41 @@ class Batches:
         if self._whole is not None:
             yield self._whole
             return
-        count, size = len(self.split), self.steps_per_chunk
+        count, size, seed = len(self.split), self.steps_per_chunk, derive(self.seed, epoch)
         random = np.random.default_rng([self.seed, epoch])
         full_batch = count <= self.batch_size
         order = torch.arange(count) if full_batch else torch.from_numpy(random.permutation(count))
-        draws = self.augment.draw(random, count) if self.augment else None
         starts = range(position - position % size, len(self.steps), size)
         plans = [[self._mine(step) for step in range(max(s, position), min(s + size, len(self.steps)))] for s in starts]
+        if not self.split.JOINS:
+            yield from self._one_by_one(order, plans, seed)
+            return
+        draws = self.augment.draw(random, count) if self.augment else None
         indices = [self._rows(order, plan) for plan in plans]
-        for plan, index, (x, y) in zip(plans, indices, self.split.read(indices, derive(self.seed, epoch))):
-            chunk = Chunk(self.prepare(x if draws is None else self.augment(x, draws[index]), y))
+        for plan, index, (x, y) in zip(plans, indices, self.split.read(indices, seed)):
+            x, y = self.prepare(x if draws is None else self.augment(x, draws[index]), y)
             sizes = [stop - start for step in plan for start, stop, _ in step]
-            pieces = zip(chunk[0].split(sizes), chunk[1].split(sizes))
-            chunk.steps = [[Batch(*next(pieces), weight) for *_, weight in step] for step in plan]
+            pieces = zip(x.split(sizes), y.split(sizes), sizes)
+            steps = [[Batch(*next(pieces), share) for *_, share in step] for step in plan]
             if full_batch and draws is None and self.reusable:
-                self._whole = chunk
-            yield chunk
+                self._whole = Chunk(steps, len(plan), (x, y))
+            yield Chunk(steps if self.reusable else map(_with_own_inputs, steps), len(plan), (x, y))
 
-    def _mine(self, step: int) -> list[tuple[int, int, float]]:
-        """This rank's part of each batch in a step: where it starts and stops in the order, and its weight."""
+    def _one_by_one(self, order: Tensor, plans: list[list[list[Span]]], seed: int) -> Iterator[Chunk]:
+        """Each batch is fetched when its step asks for it, while the loader's processes make the next ones."""
+        stream = self.split.read(
+            [order[start:stop] for plan in plans for step in plan for start, stop, _ in step], seed
+        )
+        for plan in plans:
+            steps = ([Batch(*self.prepare(*next(stream)), b - a, share) for a, b, share in step] for step in plan)
+            if self.steps_per_chunk > 1:
+                yield Chunk(steps, len(plan))
+            else:
+                step = next(steps)
+                yield Chunk([step], 1, step[0].items if self.accumulate == 1 else [batch.items for batch in step])
+
+    def _mine(self, step: int) -> list[Span]:
+        """This rank's part of each batch in a step."""
         parts = []
         for start, stop in self.steps[step]:
             rows = stop - start
@@ -88,10 +114,15 @@ class Batches:
             parts.append((start, stop, sharers if self.summed else sharers * (stop - start) / self.step_rows[step]))
         return parts
 
-    def _rows(self, order: Tensor, plan: list[list[tuple[int, int, float]]]) -> Tensor:
+    def _rows(self, order: Tensor, plan: list[list[Span]]) -> Tensor:
         if self.world == 1:
             return order[plan[0][0][0] : plan[-1][-1][1]]
         return torch.cat([order[start:stop] for step in plan for start, stop, _ in step])
+
+
+def _with_own_inputs(step: list[Batch]) -> list[Batch]:
+    """Views of one tensor do not allow a user's `x += self.position`."""
+    return [Batch(x.clone(), y, rows, share) for x, y, rows, share in step]
 
 
 @dataclass
@@ -99,7 +130,7 @@ class Scoring:
     """A split in order, for evaluation. Each row goes to exactly one rank; every rank gets as many batches."""
 
     split: Split
-    prepare: Callable[[Tensor], Tensor]  # for the inputs alone: targets stay in their own units
+    prepare: Callable[[Any], Any]  # for the inputs alone: targets stay in their own units
     batch_size: int
     rank: int = 0
     world: int = 1
@@ -108,14 +139,16 @@ class Scoring:
     def __len__(self) -> int:
         return math.ceil(len(self.split) / self.world / self.batch_size)
 
-    def __iter__(self) -> Iterator[Pair]:
+    def __iter__(self) -> Iterator[Batch]:
         return iter(self._whole) if self.reusable and len(self) == 1 else self._read()
 
     @cached_property
-    def _whole(self) -> list[Pair]:
+    def _whole(self) -> list[Batch]:
         return list(self._read())
 
-    def _read(self) -> Iterator[Pair]:
+    def _read(self) -> Iterator[Batch]:
         mine = torch.arange(len(self.split)).tensor_split(self.world)[self.rank]
-        indices = [mine[number * self.batch_size :][: self.batch_size] for number in range(len(self))]
-        return ((self.prepare(x), y) for x, y in self.split.read(indices))
+        indices = mine.split(self.batch_size) if len(mine) else ()
+        for index, (x, y) in zip(indices, self.split.read(indices)):
+            yield Batch(self.prepare(x), y, len(index))
+        yield from [Batch(None, None, 0)] * (len(self) - len(indices))

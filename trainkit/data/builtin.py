@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainkit.data.assemble import assemble
-from trainkit.data.dataset import Data, Split, fingerprint
+from trainkit.data.dataset import Data, Split
 from trainkit.data.description import Description
+from trainkit.data.fields import Array, Classes, Image, Quantity
+from trainkit.data.rows import fingerprint
 from trainkit.data.splits import Splitter
 from trainkit.errors import Mistake, suggest
 
@@ -34,7 +36,7 @@ def digits(splitter: Splitter, size: int = 32) -> Data:
     rows = np.loadtxt(Path(package.origin).parent / "datasets/data/digits.csv.gz", delimiter=",", dtype=np.int64)
     small = torch.from_numpy(rows[:, :-1]).view(-1, 1, 8, 8) * (255 / 16)
     x = F.interpolate(small, size, mode="bilinear").round().byte().numpy()
-    description = Description("images", [1, size, size], "uint8", classes=list("0123456789"))
+    description = Description("images", Image([1, size, size], "uint8"), Classes(classes=list("0123456789")))
     return assemble("digits", description, {"train": (x, rows[:, -1].copy())}, splitter)
 
 
@@ -47,5 +49,5 @@ def curve(size: int = 100, function: str | Callable[[Tensor], Tensor] = "sin") -
     x, y = points.numpy()[None], np.asarray(function(points), np.float64).reshape(1, -1)
     if y.shape != x.shape or not np.isfinite(y).all():
         raise Mistake(f"data.function must give a finite number for each of the {size} points from 0 to 1.")
-    description = Description("curve", [size], "float64", targets=[f"y{index}" for index in range(size)])
+    description = Description("curve", Array([size], "float64"), Quantity([f"y{n}" for n in range(size)], shape=[size]))
     return Data("curve", description, {"train": Split.of(x, y)}, fingerprint(x, y))

@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from trainkit.data.dataset import blocks
+from trainkit.data.rows import blocks
 
 BY_CHANCE = 0.01  # a match is a copy if fewer other rows than this would be expected to match by chance
 

@@ -1,192 +1,145 @@
-"""The user's own torch Dataset, streamed by worker processes."""
+"""The user's own torch Dataset."""
 
 import itertools
-import tempfile
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset
+from torch.utils.data import IterableDataset
 
-from trainkit.data import depth, summary
-from trainkit.data.arrays import as_targets, describe_targets
+from trainkit.data import depth, fields, targets
 from trainkit.data.assemble import missing_splits
-from trainkit.data.dataset import Data, Pair, Split, fingerprint
-from trainkit.data.decode import GREY_MODES, pixels
+from trainkit.data.dataset import Data, Split
 from trainkit.data.description import Description
-from trainkit.data.idx import MAX_UNPACKED_BYTES
-from trainkit.data.loading import ROWS_IN_REQUEST, Loader
-from trainkit.data.preprocess import moments
-from trainkit.data.seeds import derive, seed_globals
+from trainkit.data.fields import Anything, Input, Target, Unread
+from trainkit.data.nested import leaves
+from trainkit.data.rows import fingerprint
 from trainkit.data.splits import SPLIT_NAMES, Splitter
+from trainkit.data.spooled import Spooled
+from trainkit.data.streamed import Collate, Collated, Default, Rows, Stack, Stacked, separate
+from trainkit.data.targets import Purpose
 from trainkit.errors import Mistake
 
 SAMPLE_ROWS = 64
-MAX_STREAM_ROWS = 10_000_000
+MOST_MASKS_READ = 20_000  # to count the classes of targets that are too large to keep
 
 
-def as_pair(item: Any, name: str, ranges: depth.Ranges) -> tuple[np.ndarray, np.ndarray]:
-    if not isinstance(item, tuple | list) or len(item) != 2:
-        raise Mistake(f"{name} must give (input, target) pairs, but gives a {type(item).__name__}.")
-    x, y = item
-    if isinstance(x, Image.Image):
-        x = pixels(x, (1 if x.mode in GREY_MODES else 3, x.height, x.width), ranges)
-    x, y = (part.detach().numpy() if isinstance(part, Tensor) else np.asarray(part) for part in (x, y))
-    if x.dtype.kind not in "biuf":
-        raise Mistake(f"{name} must give tensors, arrays or images as inputs, but gives a {type(item[0]).__name__}.")
-    return np.atleast_1d(x), y
-
-
-class Rows(Dataset[Any]):
-    """Whole batches of a Dataset. Each row is seeded by itself, so its worker and its batch make no difference."""
-
-    def __init__(self, dataset: Any, name: str, ranges: depth.Ranges) -> None:
-        self.dataset, self.name, self.ranges = dataset, name, ranges
-
-    def __getitem__(self, request: Any) -> Any:
-        seed, rows = request
-        try:
-            pairs = []
-            for row in rows:
-                seed_globals(derive(seed, row))
-                pairs.append(as_pair(self.dataset[row], self.name, self.ranges))
-            if len(shapes := {(x.shape, y.shape) for x, y in pairs}) > 1:
-                raise Mistake(f"{self.name} gives items of different shapes: {sorted(shapes)[:2]}. Resize or pad them.")
-        except Mistake as mistake:
-            return mistake  # a worker's exception would come back wrapped in its traceback
-        return torch.from_numpy(np.stack([x for x, _ in pairs])), np.stack([y for _, y in pairs])
-
-    def loader(self, workers: int = 0) -> Loader:
-        return Loader(self, self.name, workers)
-
-
-@dataclass
-class Streamed(Split):
-    """`x` is the Rows. `y` is what the targets were when first read; each read takes them afresh with their inputs."""
-
-    description: Description
-    loader: Loader  # its own, since validation may come in the middle of an epoch
-
-    def read(self, indices: Iterable[Tensor], seed: int = 0) -> Iterator[Pair]:
-        batches = [self.rows[index].tolist() for index in indices]
-        # In pieces, so that all workers have a share even where one chunk is the whole epoch.
-        pieces = [[rows[n : n + ROWS_IN_REQUEST] for n in range(0, len(rows), ROWS_IN_REQUEST)] for rows in batches]
-        stream = self.loader(seed, list(itertools.chain(*pieces)))
-        for rows in pieces:
-            if not rows:
-                yield torch.empty(0, *self.description.raw_shape), self.y[:0]
-                continue
-            xs, ys = zip(*itertools.islice(stream, len(rows)))
-            for shape in (list(x.shape[1:]) for x in xs):
-                if shape != self.description.raw_shape:
-                    raise Mistake(f"{self.x.name} gives inputs of shape {shape} and {self.description.raw_shape}.")
-            yield torch.cat(xs), torch.from_numpy(as_targets(self.description, np.concatenate(ys), self.x.name))
-
-
-class Spooled:
-    """An IterableDataset read once into a temporary file, so that it can be split, shuffled and resumed."""
-
-    def __init__(self, dataset: Iterable[Any], name: str, ranges: depth.Ranges) -> None:
-        pairs = (as_pair(item, name, ranges) for item in dataset)
-        self.targets: list[np.ndarray] = []
-        with tempfile.TemporaryFile() as file:
-            first = next(pairs, None)
-            if first is None:
-                raise Mistake(f"{name} gives no items.")
-            for x, y in itertools.chain([first], pairs):
-                if x.shape != first[0].shape or y.shape != first[1].shape:
-                    raise Mistake(f"{name} gives items of different shapes. Resize or pad them.")
-                if not np.can_cast(x.dtype, first[0].dtype, "same_kind"):
-                    raise Mistake(f"{name} gives inputs of types {first[0].dtype} and {x.dtype}. Make them all alike.")
-                if file.tell() > MAX_UNPACKED_BYTES or len(self.targets) >= MAX_STREAM_ROWS:
-                    raise Mistake(
-                        f"{name} gives over {MAX_STREAM_ROWS:,} items or {MAX_UNPACKED_BYTES >> 30} GiB. "
-                        "Make it map-style."
-                    )
-                file.write(x.astype(first[0].dtype).tobytes())
-                self.targets.append(y)
-            file.flush()
-            self.x = np.memmap(file, first[0].dtype, "r", shape=(len(self.targets), *first[0].shape))
-
-    def __len__(self) -> int:
-        return len(self.targets)
-
-    def __getitem__(self, row: int) -> tuple[np.ndarray, np.ndarray]:
-        return self.x[row], self.targets[row]
-
-
-def spread(count: int) -> list[int]:
-    return np.unique(np.linspace(0, count - 1, min(count, SAMPLE_ROWS), dtype=int)).tolist()
-
-
-def pixel_ranges(items: Iterable[Any]) -> dict[str, list[float]]:
-    """Reads no further than the first item unless that has an image."""
-    inputs: Iterator[Any] = (item[0] if isinstance(item, tuple | list) and item else None for item in items)
-    return depth.fit(map(depth.extremes, itertools.takewhile(lambda x: isinstance(x, Image.Image), inputs)))
-
-
-def scan(rows: Rows, workers: int) -> tuple[np.ndarray, np.ndarray]:
-    """A sample of the inputs, and every target: from `.targets` if that matches the items, else by reading all."""
-    count = len(rows.dataset)
-    if not count:
-        raise Mistake(f"{rows.name} has no items.")
-    picked = spread(count)
-    x, y = next(rows.loader()(0, [picked]))
-    listed = np.asarray(getattr(rows.dataset, "targets", ()))
-    if listed.shape[:1] == (count,) and np.array_equal(listed[picked], y):
-        return x.numpy(), listed
-    batches = [list(range(start, min(start + SAMPLE_ROWS, count))) for start in range(0, count, SAMPLE_ROWS)]
-    return x.numpy(), np.concatenate([y for _, y in rows.loader(workers)(0, batches)])
-
-
-def from_dataset(name: str, found: Any, splitter: Splitter, task: str | None, workers: int) -> Data:
+def from_dataset(
+    name: str, found: Any, splitter: Splitter, purpose: Purpose, workers: int, collate: Collate | None
+) -> Data:
     """`found` is a Dataset, or a mapping from train, val and test to Datasets."""
-    sources, ranges = {}, dict(splitter.kept.description.ranges) if splitter.kept else {}
+    datasets = _datasets(name, found)
+    train, inferred = datasets["train"], not purpose.task
+    stacked = not (purpose.untouched or collate) and Stack.suits(train[0])
+    ranges = _pixel_ranges(train, splitter) if stacked else {}
+    collate = collate or (Stack(name, ranges) if stacked else Default(name))
+    sources = {split: Rows(dataset, name, collate) for split, dataset in datasets.items()}
+    workers *= not isinstance(train, Spooled)
+    samples = {split: next(rows.loader()(0, [_spread(len(rows.dataset))])) for split, rows in sources.items()}
+    if purpose.untouched:
+        inputs: Input = Anything.of(samples["train"], untouched=True)
+        target: Target = Unread()
+        ys: dict[str, np.ndarray] = {}
+    else:
+        pairs = {split: separate(batch, name) for split, batch in samples.items()}
+        x = pairs["train"][0]
+        inputs = _stacked_field(x, ranges) if stacked else Anything.of(x, untouched=False)
+        target, ys = _read_targets(sources, pairs, inputs, purpose.as_stored(splitter), workers)
+        samples = {split: x if ys else (x, torch.from_numpy(y)) for split, (x, y) in pairs.items()}
+
+    count, held_out = len(train), missing_splits(sources)
+    if splitter.kept:
+        cut = splitter.kept.cut(count, held_out)
+    else:
+        cut = splitter.split(count, held_out, target.strata(ys["train"]) if ys else None)
+    if ys:
+        target.fit(ys["train"], cut["train"])
+    if stacked and inputs.raw_dtype == "uint8":  # raw pixels. Anything else is taken as the Dataset has prepared it.
+        some = cut["train"][:: len(cut["train"]) // 512 + 1]
+        inputs.fit(next(sources["train"].loader()(0, [some.tolist()]))[0].numpy(), np.arange(len(some)))
+    owners = {split: ("train", index) for split, index in cut.items()}
+    owners |= {split: (split, np.arange(len(rows.dataset))) for split, rows in sources.items() if split != "train"}
+
+    def split_of(owner: str, index: np.ndarray) -> Split:
+        y, rows = torch.from_numpy(ys[owner]) if ys else None, sources[owner]
+        return (Stacked if stacked else Collated)(
+            rows, y, torch.from_numpy(index), inputs, target, rows.loader(workers)
+        )
+
+    splits: dict[str, Split] = {
+        split: split_of(*owners[split]) for split in ("train", "val", "test") if split in owners
+    }
+    seen = (leaf.detach().to_dense().flatten().view(torch.uint8).numpy() for leaf in leaves(list(samples.values())))
+    lengths = [] if ys else [len(dataset) for dataset in datasets.values()]
+    content = fingerprint(target.classes, *seen, *lengths, *ys.values(), *cut.values())
+    data = Data(name, Description("custom", inputs, target), splits, content)
+    return replace(data, report=data.summary("y", inferred))
+
+
+def _datasets(name: str, found: Any) -> dict[str, Any]:
+    datasets = {}
     for key, dataset in (found if isinstance(found, Mapping) else {"train": found}).items():
         if isinstance(dataset, IterableDataset):
-            items = iter(dataset)
-            first = list(itertools.islice(items, SAMPLE_ROWS))
-            ranges |= pixel_ranges(first) | ranges
-            dataset = Spooled(itertools.chain(first, items), name, ranges)
+            dataset = Spooled(dataset, name)
         if key not in SPLIT_NAMES or not (hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")):
             raise Mistake(f"{name} must give a Dataset with a length, or a dict of them named train, val and test.")
-        sources[SPLIT_NAMES[key]] = Rows(dataset, name, ranges)
-    if "train" not in sources:
+        if not len(dataset):
+            raise Mistake(f"{name} has no items.")
+        datasets[SPLIT_NAMES[key]] = dataset
+    if "train" not in datasets:
         raise Mistake(f"{name} gives no Dataset named train.")
-    train = sources["train"].dataset
-    ranges |= pixel_ranges(train[row] for row in spread(len(train))) | ranges
-    scans = {split: scan(rows, workers) for split, rows in sources.items()}
-    sample = scans["train"][0]
-    description = Description("custom", list(sample.shape[1:]), sample.dtype.name, ranges=ranges)
-    describe_targets(description, [y for _, y in scans.values()], task)
-    ys = {split: as_targets(description, y, name) for split, (_, y) in scans.items()}
+    return datasets
 
-    count, held_out, labels = len(ys["train"]), missing_splits(sources), ys["train"] if description.classes else None
-    cut = splitter.kept.cut(count, held_out) if splitter.kept else splitter.split(count, held_out, labels)
-    owners = {split: ("train", index) for split, index in cut.items()}
-    owners |= {split: (split, np.arange(len(ys[split]))) for split in sources if split != "train"}
-    if not description.classes:
-        description.target_center, description.target_scale = moments(ys["train"], cut["train"])
-    if sample.dtype == np.uint8:  # raw pixels. Anything else is taken as the Dataset has prepared it.
-        some = cut["train"][:: len(cut["train"]) // 512 + 1]
-        x = next(sources["train"].loader()(0, [some.tolist()]))[0].numpy()
-        description.center, description.scale = moments(x, np.arange(len(x)))
-    splits: dict[str, Split] = {
-        split: Streamed(
-            sources[owner],
-            torch.from_numpy(ys[owner]),
-            torch.from_numpy(index),
-            description,
-            sources[owner].loader(workers),
+
+def _spread(count: int, most: int = SAMPLE_ROWS) -> list[int]:
+    return np.unique(np.linspace(0, count - 1, min(count, most), dtype=int)).tolist()
+
+
+def _pixel_ranges(dataset: Any, splitter: Splitter) -> dict[str, list[float]]:
+    """Reads no further than the first item unless that has an image."""
+    inputs = (dataset[row][0] for row in _spread(len(dataset)))
+    found = depth.fit(map(depth.extremes, itertools.takewhile(lambda x: isinstance(x, Image.Image), inputs)))
+    return found | getattr(splitter.kept and splitter.kept.description.inputs, "ranges", {})
+
+
+def _stacked_field(x: torch.Tensor, ranges: dict[str, list[float]]) -> Input:
+    shape, dtype = list(x.shape[1:]), x.numpy().dtype.name
+    return fields.Image(shape, dtype, ranges=ranges) if len(shape) == 3 else fields.Array(shape, dtype)
+
+
+def _read_targets(
+    sources: dict[str, Rows], samples: dict[str, tuple[Any, np.ndarray]], inputs: Input, purpose: Purpose, workers: int
+) -> tuple[Target, dict[str, np.ndarray]]:
+    """Their field, and each source's encoded targets. Those with a class for each position are not kept."""
+
+    def read(rows: Rows, which: Any) -> Iterator[np.ndarray]:
+        batches = [list(which[start : start + SAMPLE_ROWS]) for start in range(0, len(which), SAMPLE_ROWS)]
+        return (separate(batch, rows.name)[1] for batch in rows.loader(workers)(0, batches))
+
+    def every(rows: Rows, sample: np.ndarray) -> np.ndarray:
+        """From `.targets` if that matches the items, else by reading them all."""
+        count, listed = len(rows.dataset), np.asarray(getattr(rows.dataset, "targets", ()))
+        if listed.shape[:1] == (count,) and np.array_equal(listed[_spread(count)], sample):
+            return listed
+        parts = list(read(rows, range(count)))
+        if len(shapes := {part.shape[1:] for part in parts}) > 1 or sum(map(len, parts)) != count:
+            raise Mistake(
+                f"{rows.name} gives targets of shapes {sorted(shapes)[:2]} that are not class indices, or not one "
+                "for each row. Write a compute_loss for them."
+            )
+        return np.concatenate(parts)
+
+    train, sample = sources["train"], samples["train"][1]
+    singles = train.loader()(0, [[row] for row in _spread(len(train.dataset), 8)])
+    ragged = not inputs.IS_TENSOR and any(separate(one, train.name)[1].shape[1:] != sample.shape[1:] for one in singles)
+    if targets.has_positions(sample, inputs, purpose, ragged):
+        found = (
+            np.unique(y) for rows in sources.values() for y in read(rows, _spread(len(rows.dataset), MOST_MASKS_READ))
         )
-        for split in ("train", "val", "test")
-        if split in owners
-        for owner, index in [owners[split]]
-    }
-    content = fingerprint(description.classes, *(x for x, _ in scans.values()), *ys.values(), *cut.values())
-    data = Data(name, description, splits, content)
-    return replace(data, report=summary.of_target(data, "y", inferred=task is None))
+        return targets.positions(np.unique(np.concatenate(list(found))), sample, purpose), {}
+    ys = {split: every(rows, samples[split][1]) for split, rows in sources.items()}
+    target = targets.describe(list(ys.values()), inputs, purpose)
+    return target, {split: target.encode(y, train.name) for split, y in ys.items()}

@@ -1,68 +1,45 @@
 """A data set that is ready to train on: its description and its splits."""
 
-import hashlib
-import json
-import mmap
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from trainkit.data.description import Description
+from trainkit.data.fields import Target
+from trainkit.data.nested import leaves, mapped
+from trainkit.data.rows import take
 
-IN_MEMORY_BYTES = 256 << 20  # an array file above this stays on disk
-Pair = tuple[Tensor, Tensor]
-
-
-def take(x: np.ndarray, index: np.ndarray | slice) -> np.ndarray:
-    """A copy of some rows. A memory map lets go of its pages afterwards, so that it never adds up to the whole file."""
-    rows = np.array(x[index], order="C")
-    pages = getattr(x, "_mmap", None)
-    if pages is not None and hasattr(mmap, "MADV_DONTNEED"):
-        pages.madvise(mmap.MADV_DONTNEED)
-    return rows
-
-
-def blocks(x: np.ndarray, rows: np.ndarray | None = None) -> Iterator[np.ndarray]:
-    """The rows of an array of any size, some megabytes at a time."""
-    size = max(1, (1 << 20) // max(1, x[:1].size))
-    for start in range(0, len(x if rows is None else rows), size):
-        yield take(x, slice(start, start + size) if rows is None else rows[start : start + size])
-
-
-def fingerprint(*parts: Any) -> str:
-    digest = hashlib.sha256()
-    for part in parts:
-        if isinstance(part, np.ndarray):
-            for block in blocks(part):
-                digest.update(block.data)
-        else:
-            digest.update(json.dumps(part).encode())
-    return digest.hexdigest()
+Pair = tuple[Any, Any]  # inputs, and their targets or None
 
 
 def has_target(y: np.ndarray) -> np.ndarray:
     """A table's row may lack one: its class is then -1, or a value NaN."""
-    return y >= 0 if y.ndim == 1 else ~np.isnan(y).any(1)
+    return y != -1 if y.ndim == 1 else ~np.isnan(y.reshape(len(y), -1)).any(1)
 
 
 @dataclass
 class Split:
-    """Some `rows` of raw inputs and their targets: class indices (n,), or values in their own units (n, targets)."""
+    """Some `rows` of raw inputs and of their targets, as their field has encoded them."""
 
-    x: Any  # a tensor, or a memory map
-    y: Tensor
+    x: Any  # a tensor, a memory map, or tensors in a tuple or a dict
+    y: Any  # a tensor, or None
     rows: Tensor
 
+    JOINS: ClassVar[bool] = True  # whether several batches can be read as one, and cut apart
+
     @classmethod
-    def of(cls, x: np.ndarray, y: np.ndarray, rows: np.ndarray | None = None) -> "Split":
+    def of(cls, x: Any, y: np.ndarray | None, rows: np.ndarray | None = None) -> "Split":
         """By default, of all the rows that have a target."""
-        inputs = x if isinstance(x, np.memmap) else torch.from_numpy(x)
-        rows = np.flatnonzero(has_target(y)) if rows is None else rows
-        return cls(inputs, torch.from_numpy(y), torch.from_numpy(rows))
+        inputs = torch.from_numpy(x) if type(x) is np.ndarray else x
+        if y is None:
+            return cls(inputs, None, torch.arange(len(x if isinstance(x, np.ndarray) else leaves(x)[0])))
+        return cls(
+            inputs, torch.from_numpy(y), torch.from_numpy(np.flatnonzero(has_target(y)) if rows is None else rows)
+        )
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -75,9 +52,24 @@ class Split:
         """The raw inputs and targets at each of `indices`. `seed` is for splits that draw random numbers."""
         for index in indices:
             rows = self.rows.index_select(0, index.to(self.rows.device))
-            resident = isinstance(self.x, Tensor)
-            x = self.x.index_select(0, rows) if resident else torch.from_numpy(take(self.x, rows.numpy()))
-            yield x, self.y.index_select(0, rows)
+            if isinstance(self.x, np.ndarray):
+                yield torch.from_numpy(take(self.x, rows.numpy())), _chosen(self.y, rows)
+            else:
+                yield _chosen(self.x, rows), _chosen(self.y, rows)
+
+    def first(self, count: int) -> Pair:
+        return next(self.read([torch.arange(min(count, len(self)))]))
+
+    def relabelled(self, target: Target, codes: Tensor | None) -> "Split":
+        """For another field. `codes` has its index for each of the present classes."""
+        if codes is None:
+            return self
+        known = (self.y >= 0) & (self.y < len(codes))
+        return replace(self, y=torch.where(known, codes[self.y * known], self.y))
+
+
+def _chosen(values: Any, rows: Tensor) -> Any:
+    return mapped(values, lambda leaf: leaf.index_select(0, rows))
 
 
 @dataclass
@@ -87,6 +79,7 @@ class Data:
     splits: dict[str, Split]  # train, and val and test where there are any
     fingerprint: str
     report: list[str] = field(default_factory=list)
+    loaders: Any = None  # in place of splits: what a user's own LightningModule is given
 
     def to(self, device: torch.device, room: int) -> "Data":
         """Moves the splits whose inputs fit in `room` bytes. Those that share their arrays go on sharing them."""
@@ -100,12 +93,29 @@ class Data:
                 splits[name] = Split(*moved[key], split.rows.to(device))
         return replace(self, splits=splits)
 
+    def described(self, description: Description) -> "Data":
+        """As a model wants it. Its classes may be more than the present ones."""
+        before, now, codes = self.description.target.classes, description.target.classes, None
+        if before != now:
+            index = {name: number for number, name in enumerate(now)}
+            codes = torch.tensor([index[name] for name in before])
+        splits = {name: split.relabelled(description.target, codes) for name, split in self.splits.items()}
+        return replace(self, description=description, splits=splits)
+
+    def summary(self, name: str, inferred: bool) -> list[str]:
+        """The target in two lines. `inferred` says that it is numbers, which could as well have meant another task."""
+        split, train = "val" if "val" in self.splits else "train", self.splits["train"]
+        if train.y is None:
+            return []
+        found = self.description.target.summary(train.targets, self.splits[split].targets, split, inferred)
+        return [f"target {name}: {found[0]}", found[1]] if found else []
+
 
 @dataclass
 class Inputs:
     """New rows for a trained model, in the raw form of its own data."""
 
-    x: np.ndarray
+    x: Any
     y: np.ndarray | None = None
     ids: Any = None  # a name for each row; with none, they are numbered
     id_name: str = "row"
@@ -113,4 +123,4 @@ class Inputs:
     notes: list[str] = field(default_factory=list)
 
     def split(self) -> Split:
-        return Split.of(self.x, np.zeros(len(self.x), np.int64) if self.y is None else self.y)
+        return Split.of(self.x, self.y)

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trainkit.data import depth
-from trainkit.data.dataset import IN_MEMORY_BYTES
+from trainkit.data.rows import IN_MEMORY_BYTES
 from trainkit.errors import Mistake, Problems
 from trainkit.files import shown
 from trainkit.processes import usable_cores

@@ -10,6 +10,7 @@ import numpy as np
 from trainkit.data.assemble import Arrays, assemble
 from trainkit.data.dataset import Data
 from trainkit.data.description import Description
+from trainkit.data.fields import Classes, Image
 from trainkit.data.idx import idx_pairs, read_idx
 from trainkit.data.splits import Splitter
 from trainkit.errors import Mistake, listing
@@ -22,6 +23,9 @@ class Source:
     url: str
     md5: dict[str, str]
     classes: list[str]
+
+    def description(self, image: Image) -> Description:
+        return Description("images", image, Classes(classes=self.classes, by_number=True))
 
     def folder(self, path: str | None) -> Path:
         """The user's folder, unchecked because copies are often recompressed; or else a checked download."""
@@ -99,7 +103,7 @@ def _idx_set(source: Source, splitter: Splitter, path: str | None) -> Data:
         if x.shape[1:] != (28, 28) or y.shape != x.shape[:1] or y.max(initial=0) > 9:
             raise Mistake(f"{folder} does not hold {source.name}: 28x28 images, each with a label from 0 to 9.")
         given[split] = x[:, None], y.astype(np.int64)
-    return assemble(source.name, Description("images", [1, 28, 28], "uint8", source.classes, pad=2), given, splitter)
+    return assemble(source.name, source.description(Image([1, 28, 28], "uint8", pad=2)), given, splitter)
 
 
 def cifar10(splitter: Splitter, path: str | None = None) -> Data:
@@ -112,7 +116,7 @@ def cifar10(splitter: Splitter, path: str | None = None) -> Data:
                 raise Mistake(f"{place} has no whole {name}. It needs CIFAR-10's binary version, packed or not.")
         records = np.frombuffer(b"".join(content.pop(name) for name in names), np.uint8).reshape(-1, CIFAR_RECORD)
         given[split] = records[:, 1:].reshape(-1, 3, 32, 32).copy(), records[:, 0].astype(np.int64)
-    return assemble("cifar10", Description("images", [3, 32, 32], "uint8", CIFAR10.classes), given, splitter)
+    return assemble("cifar10", CIFAR10.description(Image([3, 32, 32], "uint8")), given, splitter)
 
 
 def _cifar_files(place: Path) -> dict[str, bytes]:

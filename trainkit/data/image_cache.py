@@ -13,7 +13,7 @@ import filelock
 import numpy as np
 
 from trainkit.data import decode, depth
-from trainkit.data.dataset import IN_MEMORY_BYTES
+from trainkit.data.rows import IN_MEMORY_BYTES
 from trainkit.errors import Mistake, RunFailed
 from trainkit.files import cache_folder, replacing
 

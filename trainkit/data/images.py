@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from trainkit.data import depth, summary
+from trainkit.data import depth, fields
 from trainkit.data.assemble import Arrays, cut, scaled
 from trainkit.data.dataset import Data
-from trainkit.data.description import MAX_CLASSES, Description
+from trainkit.data.description import Description
+from trainkit.data.fields.classes import MAX_CLASSES
 from trainkit.data.image_cache import ImageCache
 from trainkit.data.splits import SPLIT_NAMES, Splitter
 from trainkit.errors import Mistake, counted, listing, nearest
@@ -167,7 +168,7 @@ def images(splitter: Splitter, path: str, test_path: str | None = None, size: in
     }
     paths = [file for split in found.values() for files in split.values() for file in files]
     data = _decoded(root.name, ImageCache(paths, list(folders.values()), size), classes, labels, splitter)
-    data.report += [*notes, *summary.of_target(data, "folder", inferred=False)]
+    data.report += [*notes, *data.summary("folder", inferred=False)]
     return data
 
 
@@ -177,18 +178,15 @@ def _decoded(name: str, cache: ImageCache, classes: list[str], ys: dict[str, np.
     def read(ranges: dict[str, list[float]]) -> tuple[Description, dict[str, Arrays]]:
         x, ends = cache.pixels(ranges), np.cumsum([len(y) for y in ys.values()])
         given = {split: (x[end - len(y) : end], y) for (split, y), end in zip(ys.items(), ends)}
-        return Description("images", list(x.shape[1:]), "uint8", classes, ranges=ranges), given
+        image = fields.Image(list(x.shape[1:]), "uint8", ranges=ranges)
+        return Description("images", image, fields.Classes(classes=classes, by_number=True)), given
 
     extremes = [] if splitter.kept else cache.extremes()
-    ranges = splitter.kept.description.ranges if splitter.kept else depth.fit(extremes)
+    ranges = getattr(splitter.kept.description.inputs, "ranges", {}) if splitter.kept else depth.fit(extremes)
     description, given = read(ranges)
     rows, notes = cut(description, given, splitter)
     # The split had to see the pixels, to find copies. Now the training images alone can settle their scale.
     if extremes and (fitted := ranges | depth.fit(extremes[row] for row in rows["train"])) != ranges:
-        description, given = read(fitted)
-    notes += [
-        f"{kind} pixels: {ends[0]:g} is black, {ends[-1]:g} white"
-        for kind, ends in description.ranges.items()
-        if extremes
-    ]
+        description, given = read(ranges := fitted)
+    notes += [f"{kind} pixels: {ends[0]:g} is black, {ends[-1]:g} white" for kind, ends in ranges.items() if extremes]
     return scaled(name, description, given, rows, notes)

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from PIL import Image
 
-from trainkit.data import arrays, decode, images
-from trainkit.data.dataset import Inputs, blocks
+from trainkit.data import arrays, decode, fields, images
+from trainkit.data.dataset import Inputs
 from trainkit.data.description import Description
+from trainkit.data.fields.array import as_array
 from trainkit.data.idx import idx_pairs
 from trainkit.errors import Mistake, listing
 from trainkit.files import shown
@@ -21,14 +22,14 @@ def read_inputs(description: Description, source: Any, labelled: bool) -> Inputs
         source = Path(source).expanduser()
         if not source.exists():
             raise Mistake(f"{source} does not exist.")
-    if description.kind == "table":
+    if description.source == "table":
         return _table(description, source, labelled)
     if isinstance(source, Image.Image) or _is_list_of(source, str | os.PathLike | Image.Image):
         return _pictures(description, source if isinstance(source, list) else [source], None, labelled)
     if not isinstance(source, Path):
         if labelled and not (isinstance(source, tuple) and len(source) == 2):
             raise Mistake("to evaluate arrays, give a pair: (inputs, targets).")
-        x, y = map(_array, source) if labelled else (_array(source), None)
+        x, y = (source[0], as_array(source[1])) if labelled else (source, None)
         return _arrays(description, x, y, "the input")
     if source.suffix.lower() in images.SUFFIXES and source.is_file():
         return _pictures(description, [source], source.parent, labelled)
@@ -44,11 +45,6 @@ def _is_list_of(source: Any, kind: Any) -> bool:
     return isinstance(source, list) and bool(source) and all(isinstance(item, kind) for item in source)
 
 
-def _array(value: Any) -> np.ndarray:
-    array = value.detach().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
-    return array.astype(str) if array.dtype == object else array
-
-
 def _table(description: Description, source: Any, labelled: bool) -> Inputs:
     from trainkit.data.tables.encode import encode
 
@@ -62,24 +58,18 @@ def _table(description: Description, source: Any, labelled: bool) -> Inputs:
     return encode(description, source, labelled)
 
 
-def _arrays(description: Description, x: np.ndarray, y: np.ndarray | None, what: str) -> Inputs:
-    if description.pad and x.shape[-2:] == description.in_shape[1:]:  # padded already
-        x = x[..., description.pad : -description.pad, description.pad : -description.pad]
-    pair = (arrays.as_inputs(description, x, what), None) if y is None else arrays.labelled(description, x, y, what)
-    bytes_of_light = description.raw_dtype == "uint8" and max(description.scale, default=0) > 2
-    if bytes_of_light and x.dtype.kind == "f" and 0 < max(block.max() for block in blocks(pair[0])) <= 1:
-        raise Mistake(f"{what} runs from 0 to 1, but this run was trained on values from 0 to 255. Multiply it by 255.")
-    return Inputs(*pair)
+def _arrays(description: Description, x: Any, y: np.ndarray | None, what: str) -> Inputs:
+    return Inputs(description.inputs.read(x, what)) if y is None else Inputs(*arrays.labelled(description, x, y, what))
 
 
 def _pictures(description: Description, sources: list[Any], root: Path | None, labelled: bool) -> Inputs:
-    shape = description.raw_shape
-    if not description.takes_image_files:
+    field, shape, classes = description.inputs, description.inputs.raw_shape, description.target.classes
+    if not isinstance(field, fields.Image) or not field.takes_files:
         raise Mistake(f"this run was not trained on image files. Give it an array with rows of shape {tuple(shape)}.")
     if isinstance(sources[0], Image.Image):
         if labelled:
             raise Mistake("to evaluate images, give a folder that has a folder for each class.")
-        return Inputs(np.stack([decode.pixels(image, shape, description.ranges) for image in sources]))
+        return Inputs(np.stack([decode.pixels(image, shape, field.ranges) for image in sources]))
     paths = [Path(source) for source in sources]
     names = [path.relative_to(root).as_posix() if root else str(path) for path in paths]
     y = None
@@ -89,11 +79,10 @@ def _pictures(description: Description, sources: list[Any], root: Path | None, l
         folders = [
             name.partition("/")[0] if "/" in name and root else path.parent.name for name, path in zip(names, paths)
         ]
-        labels = {folder: images.match_class(folder, description.classes) for folder in folders}
+        labels = {folder: images.match_class(folder, classes) for folder in folders}
         if unknown := [folder for folder, label in labels.items() if label is None]:
             raise Mistake(
-                f"images must be in folders named for the classes ({listing(description.classes)}), "
-                f"not {listing(unknown)}."
+                f"images must be in folders named for the classes ({listing(classes)}), not {listing(unknown)}."
             )
         y = np.array([labels[folder] for folder in folders], np.int64)
-    return Inputs(decode.decode_all(paths, shape, description.ranges), y, names, "file")
+    return Inputs(decode.decode_all(paths, shape, field.ranges), y, names, "file")

@@ -17,7 +17,6 @@ from trainkit.errors import Mistake
 from trainkit.processes import die_with, usable_cores
 
 FEWEST_ROWS_FOR_WORKERS = 256
-ROWS_IN_REQUEST = 256
 Request = tuple[int, list[int]]  # a seed, and rows
 
 

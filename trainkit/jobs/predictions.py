@@ -2,38 +2,29 @@
 
 import csv
 import io
-import re
 from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
 
 from trainkit.data.dataset import Inputs
-from trainkit.data.description import Description
+from trainkit.data.fields import Target
 from trainkit.files import as_text
 
 ROWS_AT_ONCE = 200_000
-WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(\.0+)?")
 
 
 @dataclass
 class Predictions:
-    description: Description
+    target: Target
     inputs: Inputs
-    answers: np.ndarray  # (rows, classes or targets): probabilities, or values in their own units
+    answers: np.ndarray  # for each row: probabilities or values; or for `values`, what was decided from them
 
     def values(self) -> np.ndarray:
-        """Classes that were whole numbers or booleans come back as those, so that they compare equal to the labels."""
-        classes = self.description.classes
-        if not classes:
-            values = self.answers[:, 0] if self.answers.shape[1] == 1 else self.answers
-        elif len(set(wholes := [int(n.partition(".")[0]) for n in classes if WHOLE.fullmatch(n)])) == len(classes):
-            values = np.array(wholes)[self.answers.argmax(1)]
-        elif sorted(name.lower() for name in classes) == ["false", "true"]:
-            values = np.array([name.lower() == "true" for name in classes])[self.answers.argmax(1)]
-        else:
-            values = np.array(classes)[self.answers.argmax(1)]
-        return self._in_place(values.astype(object), None) if classes and self.inputs.blanks else self._in_place(values)
+        values = self.target.decode(self.answers)
+        if self.inputs.blanks and values.dtype.kind != "f":
+            return self._in_place(values.astype(object), None)
+        return self._in_place(values)
 
     def probabilities(self) -> np.ndarray:
         return self._in_place(self.answers)
@@ -47,13 +38,8 @@ class Predictions:
         import pyarrow.compute as pc
         from pyarrow import csv as arrow_csv
 
-        classes, targets, inputs = self.description.classes, self.description.targets, self.inputs
-        if classes:
-            names = ["prediction", *(f"p_{name}" for name in classes)]
-            columns = [pa.array(map(as_text, classes)).take(self.answers.argmax(1)), *self.answers.T.astype(np.float32)]
-        else:
-            names = ["prediction"] if len(targets) == 1 else [f"prediction_{name}" for name in targets]
-            columns = list(self.answers.T)
+        inputs = self.inputs
+        names, columns = map(list, zip(*self.target.columns(self.answers)))
         if inputs.ids is not None:
             ids = pa.array(inputs.ids) if isinstance(inputs.ids, list) else inputs.ids
             if pc.any(pc.match_substring_regex(ids, r"^\s*[-=+@]|^[\t\r]")).as_py():

@@ -41,27 +41,23 @@ def main() -> None:
 def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) -> None:
     own_the_process()
     with slow_imports():
-        from trainkit.jobs.train import run, start_from_init
+        from trainkit.jobs.train import run
     from trainkit.config import stored
-    from trainkit.config.build import build
-    from trainkit.config.usercode import UserCode
+    from trainkit.devices import Ranks
     from trainkit.jobs import ranks
+    from trainkit.jobs.guard import guarded
     from trainkit.jobs.options import Options
+    from trainkit.jobs.recipe import make_recipe
     from trainkit.jobs.resume import last_checkpoint
     from trainkit.runs.folder import RunFolder
-    from trainkit.training.devices import Ranks
-    from trainkit.training.isolation import isolated
 
-    folder = RunFolder.open(path)
+    folder, options = RunFolder.open(path), Options(quiet=quiet, stop=stop)
     config = stored.open_config(folder, trusted=True)  # the parent has opened it already
-    team = Ranks(rank, ranks.world_size(config), rank)
-    with isolated(), UserCode(config).importable() as code, ranks.connected(config, team, meeting_point):
-        setup = build(config, team)
-        setup.speed = folder.recorded("speed")
-        checkpoint = last_checkpoint(folder)
-        if not checkpoint:
-            start_from_init(config, setup)
-        run(config, setup, code, folder, checkpoint, Options(quiet=quiet, stop=stop))
+    team, checkpoint = Ranks(rank, ranks.world_size(config), rank), last_checkpoint(folder)
+    with guarded(config) as code, ranks.connected(config, team, meeting_point):
+        run(
+            config, make_recipe(config, options, team, folder.record, not checkpoint), code, folder, checkpoint, options
+        )
 
 
 if __name__ == "__main__":

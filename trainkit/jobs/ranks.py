@@ -15,14 +15,14 @@ import torch
 import torch.distributed as dist
 from pytorch_lightning.plugins.environments import ClusterEnvironment, SLURMEnvironment, TorchElasticEnvironment
 
+from trainkit import devices
 from trainkit.config.tree import Config
+from trainkit.devices import Ranks
 from trainkit.errors import Interrupted, Mistake, RunFailed
 from trainkit.files import shown
 from trainkit.jobs.options import Options
 from trainkit.processes import Child, Message, ending
 from trainkit.runs.folder import RunFolder
-from trainkit.training import devices
-from trainkit.training.devices import Ranks
 
 T = TypeVar("T")
 GRACE = 5.0  # seconds

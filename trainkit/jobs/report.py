@@ -2,69 +2,98 @@
 
 from typing import Any
 
-import torch
+from torch.nn.parameter import is_lazy
 
-from trainkit import console
-from trainkit.config.parts import label
+from trainkit import console, devices
 from trainkit.config.stored import storable
 from trainkit.config.tree import COMPONENTS, Config, flatten
 from trainkit.errors import counted
 from trainkit.files import shown
 from trainkit.jobs.advice import next_steps
+from trainkit.jobs.parts import label
 from trainkit.runs.folder import RunFolder, to_yaml
-from trainkit.training import devices
-from trainkit.training.progress import Progress
+from trainkit.training.recipe import Recipe
 from trainkit.training.reporter import Reporter
-from trainkit.training.setup import Setup
+from trainkit.training.state import State
 
 
-def header(config: Config, setup: Setup) -> list[str]:
-    data, description = setup.data, setup.data.description
-    rows = ", ".join(f"{len(split):,} {name}" for name, split in data.splits.items())
-    width = description.out_features
-    outputs = f"{width:,} classes" if description.classes else counted(width, "value")
-    parameters = sum(p.numel() for p in setup.model.parameters())
-    processes = f" x {setup.processes}" * (setup.processes > 1)
-    batch = f"{setup.batch_size:,}" + (f" x {setup.accumulate}" if setup.accumulate > 1 else "")
-    rate = f" at {config['optim']['lr']:g}" if isinstance(config["optim"].get("lr"), int | float) else ""
+def header(config: Config, recipe: Recipe) -> list[str]:
+    sizes = {p: p.numel() for p in recipe.task.trained().values() if not is_lazy(p)}
+    frozen = sum(size for p, size in sizes.items() if not p.requires_grad)
+    processes = f" x {recipe.processes}" * (recipe.processes > 1)
     return [
-        f"data    {data.name}: {rows}; {'x'.join(map(str, description.in_shape))} in, {outputs} out",
-        *(f"        {line}" for line in data.report),
-        f"model   {label(config, 'model')}: {parameters:,} parameters",
-        *setup.notes,
-        f"train   {label(config, 'loss')}, {label(config, 'optim')}{rate}, {label(config, 'schedule')}; "
-        f"{counted(setup.epochs, 'epoch')}, batch {batch}; best by {setup.monitor}",
-        f"device  {devices.describe(setup.device)}{processes}, precision {config['precision']}",
+        f"data    {recipe.data.name}: {_data(recipe)}",
+        *(f"        {line}" for line in recipe.data.report),
+        f"model   {label(config, 'model')}: {sum(sizes.values()):,} parameters" + f", {frozen:,} frozen" * bool(frozen),
+        *recipe.notes,
+        f"train   {_method(config)}; {_length(config, recipe)}",
+        *(f"{'' if number else 'given':<8}{line}" for number, line in enumerate(_unasked(config, recipe))),
+        f"device  {devices.describe(recipe.device)}{processes}, precision {config['precision']}",
     ]
 
 
-def opening(config: Config, setup: Setup, progress: Progress, reporter: Reporter, brief: bool) -> None:
+def _data(recipe: Recipe) -> str:
+    inputs, outputs = recipe.data.description.inputs, recipe.data.description.target.outputs()
+    rows = ", ".join(f"{len(split):,} {name}" for name, split in recipe.splits.items())
+    sides = [f"{'x'.join(map(str, inputs.shape))} in"] * inputs.IS_TENSOR + [f"{outputs} out"] * bool(outputs)
+    return "; ".join(filter(None, [rows or "its own loaders", ", ".join(sides)]))
+
+
+def _method(config: Config) -> str:
+    if config.has_own_module:
+        return "the module's own steps and optimizers"
+    optim = config["optim"]
+    rate = f" at {optim['lr']:g}" if isinstance(optim.get("lr"), int | float) else ""
+    more = [f"{key.replace('_', ' ')} {optim[key]}" for key in ("momentum", "weight_decay") if optim.get(key)]
+    parts = [label(config, "loss"), label(config, "optim") + rate + f" with {' and '.join(more)}" * bool(more)]
+    return ", ".join([*parts, label(config, "schedule"), *[f"ema {config['ema']}"] * bool(config["ema"])])
+
+
+def _length(config: Config, recipe: Recipe) -> str:
+    length = counted(recipe.epochs, "epoch")
+    if recipe.most_steps:
+        length = f"at most {counted(recipe.most_steps, 'step')}, in {length}"
+    if recipe.splits:
+        length += f", batch {recipe.batch_size:,}" + f" x {recipe.accumulate}" * (recipe.accumulate > 1)
+    return f"{length}; " + (f"best by {recipe.monitor.name}" if recipe.monitor.name else "the last epoch is kept")
+
+
+def _unasked(config: Config, recipe: Recipe) -> list[str]:
+    """What a ported script would not have done by itself."""
+    if not recipe.splits or not (config.has_own("model") or recipe.task.own_loss):
+        return []
+    lines = ["; ".join([f"inputs {recipe.data.description.inputs.treatment}", *recipe.task.treatment()])]
+    if label(config, "schedule") == "onecycle":
+        lines.append("the rate rises to optim.lr and then falls to almost 0 (schedule=constant changes that)")
+    return lines
+
+
+def opening(config: Config, state: State, reporter: Reporter, brief: bool) -> None:
     """`brief` leaves out the model's graph, which takes longer than a small trial does."""
-    reporter.say("\n".join(header(config, setup)))
-    reporter.note(f"speed-ups: {setup.speed}")
+    recipe, progress = state.recipe, state.progress
+    assert reporter.board
+    reporter.say("\n".join(header(config, recipe)))
+    reporter.note(f"speed-ups: {recipe.speed}")
     if progress.step:
-        reporter.say(f"resume  from step {progress.step:,}, after {progress.epoch:,} of {setup.epochs:,} epochs")
-    if not reporter.board:
-        return
+        reporter.say(f"resume  from step {progress.step:,}, after {progress.epoch:,} of {recipe.epochs:,} epochs")
     values = storable(config)
-    reporter.board.log_text("config", to_yaml(values), progress.step + bool(progress.step))
-    if not progress.step:
-        settings = {key: value for key, value in flatten(values).items() if value not in (None, [], {})}
-        settings = {key: value for key, value in settings.items() if not key.endswith("._target_")}
-        for logger in reporter.loggers:
-            logger.log_hyperparams(config.hparams or {group: label(config, group) for group in COMPONENTS} | settings)
-    if not brief and (not progress.step or progress.done):
-        x = setup.predictor.inputs(next(setup.data.splits["train"].read([torch.tensor([0, 0])]))[0])
-        if reason := reporter.board.log_model(setup.model, x):
-            reporter.note(f"the model's graph cannot be drawn: {reason}")
+    reporter.board.log_text("config", to_yaml(values), state.next_point)
+    settings = {key: value for key, value in flatten(values).items() if value not in (None, [], {})}
+    settings = {key: value for key, value in settings.items() if not key.endswith("._target_")}
+    for logger in reporter.loggers[bool(progress.step) :]:  # the board has them from its first process
+        swept = logger is reporter.board and config.hparams
+        logger.log_hyperparams(swept or {group: label(config, group) for group in COMPONENTS} | settings)
+    x = state.example() if not brief and (not progress.step or progress.done) else None
+    if x is not None and (reason := reporter.board.log_model(recipe.model, x)):
+        reporter.note(f"the model's graph cannot be drawn: {reason}")
 
 
-def closing(setup: Setup, metrics: dict[str, Any], reporter: Reporter) -> None:
-    if metrics["epoch"] < setup.epochs:
+def closing(recipe: Recipe, metrics: dict[str, Any], tested: dict[str, float], reporter: Reporter) -> None:
+    if metrics["epoch"] < recipe.epochs:
         reporter.say(f"stopped early, after epoch {metrics['epoch']}")
     # HParams shows each scalar's last value, which for the curves is not the best epoch's.
-    scalars = {name: value for name, value in metrics.items() if name.startswith("test/") or name.endswith("second")}
-    reporter.log(scalars | {f"best/{setup.monitor}": metrics[setup.monitor]}, metrics["step"])
+    names = {f"best/{recipe.monitor.name}": recipe.monitor.name} | {name: name for name in [*tested, console.SPEED]}
+    reporter.log({tag: metrics[name] for tag, name in names.items() if name in metrics}, metrics["step"])
     reporter.note(console.metrics_table(metrics))
 
 
@@ -72,7 +101,10 @@ def results(folder: RunFolder, quiet: bool) -> None:
     if quiet:
         return
     metrics = folder.metrics
-    rate = metrics.get("train/samples_per_second", 0)  # a callback may stop a run before its first step
-    console.say(f"\nbest epoch {metrics['best_epoch']:,} of {metrics['epoch']:,}; {rate:,.0f} samples/s")
+    rate = metrics.get(console.SPEED, 0)  # a callback may stop a run before its first step
+    kept = "best epoch" if folder.record.get("monitor") else "kept epoch"
+    console.say(f"\n{kept} {metrics['best_epoch']:,} of {metrics['epoch']:,}; {rate:,.0f} samples/s")
+    for profile in folder.path.glob("fit-profile*.txt"):
+        console.say(f"profile: {shown(profile)}")
     print(console.metrics_table(metrics), f"run: {shown(folder.path)}", sep="\n", flush=True)
     next_steps(folder.path, folder)

@@ -2,22 +2,20 @@
 
 from typing import Any
 
-from trainkit import console
-from trainkit.config.build import build
+from trainkit import console, devices
 from trainkit.config.tree import Config, Values
-from trainkit.config.usercode import UserCode
 from trainkit.errors import Mistake, listing
 from trainkit.files import naming, shown
-from trainkit.jobs import ranks, report, store
+from trainkit.jobs import ranks, report, saving
+from trainkit.jobs.guard import guarded
 from trainkit.jobs.options import Options
-from trainkit.jobs.train import memory_advice, no_exit, run, start_from_init
+from trainkit.jobs.recipe import make_recipe
+from trainkit.jobs.train import run
 from trainkit.runs import checkpoints, kept, migration, trust
 from trainkit.runs.folder import FORMAT, RunFolder
 from trainkit.runs.provenance import now, versions
-from trainkit.training import devices, speed
-from trainkit.training.isolation import isolated
 from trainkit.training.progress import Progress
-from trainkit.training.setup import Setup
+from trainkit.training.recipe import Recipe
 
 
 def resume(folder: RunFolder, config: Config, changes: Values, options: Options) -> None:
@@ -26,40 +24,36 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
     if "device.type" not in changes and device["type"] in ("gpu", "mps") and devices.lacks(device["type"], "32"):
         console.say(f"this machine has no {device['type']}, so the run continues on the CPU")
         changes["device.type"], device["type"] = [device["type"], "cpu"], "cpu"
-    with (
-        isolated(),
-        memory_advice(),
-        no_exit(),
-        UserCode(config).importable() as code,
-        ranks.joined(config) as team,
-        ranks.on_first(team, folder.locked),
-    ):
+    with guarded(config) as code, ranks.joined(config) as team, ranks.on_first(team, folder.locked):
         checkpoint, complete = ranks.ask_first(team, lambda: look_at(folder, config, options))
         if complete and set(changes) <= {"device.type"}:
             if not options.quiet and team.rank == 0:
-                more = console.command("resume", folder.path, f"epochs={2 * config['epochs']}")
+                budget = checkpoint and checkpoint["progress"].get("most_steps")
+                key, total = ("trainer.max_steps", budget) if budget else ("epochs", config["epochs"])
+                more = console.command("resume", folder.path, f"{key}={2 * total}")
                 console.say(f"this run has finished. To train it further:\n  {more}")
             return
         if checkpoint and checkpoint["progress"]["pruned"] and options.final:  # a trial, resumed by itself
             checkpoint["progress"] |= {"done": False, "pruned": False}
-        setup = build(config, team, options.loaded)
-        if checkpoint and (added := checkpoint["state_dict"].keys() - setup.model.state_dict().keys()):
+        record = folder.record | {"speed": folder.speed}
+        # The same speed-ups give the same bits. Another device needs its own.
+        here = devices.choose(device["type"], str(config["precision"]), device["count"], team.local)
+        if record.get("device") != devices.describe(here) or {"threads", "device.count"} & set(changes):
+            record["speed"] = None
+        if "trainer.max_steps" in changes and "epochs" not in changes:
+            config.chose = lambda: set(config.values) - {"epochs"}
+            record.pop("monitor", None)  # so that a module's epoch is measured again
+        recipe = make_recipe(config, options, team, record, init=not checkpoint)
+        added = checkpoint["state_dict"].keys() - recipe.model.state_dict().keys() if checkpoint else ()
+        if added and not config.has_own_module:
             raise Mistake(
                 f"the run cannot be continued: its model gained {listing(sorted(added), 3)} while it trained. "
                 f"{checkpoints.START_ANEW}"
             )
-        # The same speed-ups give the same bits. Another device needs its own.
-        moved = folder.record.get("device") != devices.describe(setup.device) or {"threads", "device.count"} & set(
-            changes
-        )
-        setup.speed = (None if moved else folder.speed) or speed.choose(setup, options.cores_each(config))
-        setup.speed["threads"] = setup.threads or min(setup.speed["threads"], options.cores)  # on a smaller machine
-        if not checkpoint:
-            start_from_init(config, setup)
         with options.stop.on_signals():
             if team.rank == 0:
-                note_resume(folder, config, setup, changes, checkpoint)
-            run(config, setup, code, folder, checkpoint, options)
+                note_resume(folder, config, recipe, changes, checkpoint)
+            run(config, recipe, code, folder, checkpoint, options)
         report.results(folder, options.quiet or team.rank > 0)
 
 
@@ -94,6 +88,11 @@ def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], o
     begun = progress["epoch"] + bool(progress["position"])
     if config["epochs"] < begun:
         raise Mistake(f"epochs={config['epochs']} is the new total, but the run is already at epoch {begun}.")
+    budget = config["trainer"].get("max_steps", -1)
+    if progress.get("most_steps") not in (None, budget) and 0 < budget <= progress["step"]:
+        raise Mistake(
+            f"trainer.max_steps={budget} is the new total, but the run is already at step {progress['step']}."
+        )
     ended = ("finished",) if options.final else ("finished", "pruned")
     metrics = folder.sound_metrics
     whole = metrics.get("status") in ended and progress["best"].keys() <= metrics.keys() and kept.is_whole(folder)
@@ -107,24 +106,22 @@ def is_complete(folder: RunFolder, config: Config, checkpoint: dict[str, Any], o
 
 
 def note_resume(
-    folder: RunFolder, config: Config, setup: Setup, changes: Values, checkpoint: dict[str, Any] | None
+    folder: RunFolder, config: Config, recipe: Recipe, changes: Values, checkpoint: dict[str, Any] | None
 ) -> None:
     record, upgrade = folder.record, migration.is_old(folder)
     folder.sweep_up()
     if changes or upgrade:
         # --trust holds for one command: a stranger's run does not become the user's own by being resumed.
-        store.write_config(folder, config, record.get("cwd"), vouch=trust.is_own(folder))
+        saving.write_config(folder, config, record.get("cwd"), vouch=trust.is_own(folder))
     if upgrade or not kept.is_whole(folder):
-        kept.store(folder, setup.data)
+        kept.store(folder, recipe.data)
     if not checkpoint and folder.best.exists():
         with naming(folder.best):
             folder.best.replace(folder.best.with_name("best.before-restart.ckpt"))
-    progress = Progress(**checkpoint["progress"]) if checkpoint else Progress(setup.epochs)
+    progress = Progress(**checkpoint["progress"]) if checkpoint else Progress(recipe.epochs)
     resumes = [
         *record.get("resumes", []),
         {"at": now(), "step": progress.step, "changes": changes, "versions": versions()},
     ]
-    found = {"device": devices.describe(setup.device), "batch_size": setup.batch_size, "speed": setup.speed}
-    found |= {"format": FORMAT, "data_fingerprint": setup.data.fingerprint}
-    folder.write_record(record | found | {"resumes": resumes})
+    folder.write_record(record | saving.settled(recipe) | {"format": FORMAT, "resumes": resumes})
     folder.write_metrics("running", progress.metrics())

@@ -1,29 +1,33 @@
 """A stored run put to use: evaluate and predict."""
 
 import copy
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from trainkit import console
+from trainkit import console, devices
 from trainkit.config import stored
 from trainkit.config.overrides import Override
-from trainkit.config.parts import build_predictor, load_data
 from trainkit.config.tree import Config
 from trainkit.config.usercode import UserCode
-from trainkit.data.dataset import Inputs
+from trainkit.data.dataset import Inputs, Split
 from trainkit.data.inputs import read_inputs
+from trainkit.engines import speed
 from trainkit.errors import Mistake
 from trainkit.files import shown
+from trainkit.jobs.parts import build_model, build_task
 from trainkit.jobs.predictions import Predictions
+from trainkit.jobs.reading import load_data
 from trainkit.runs import checkpoints, kept
 from trainkit.runs.folder import RunFolder
-from trainkit.training import devices, speed
+from trainkit.tasks import Task
+from trainkit.tasks.task import gathered
 from trainkit.training.isolation import isolated
-from trainkit.training.predictor import Predictor
 
 WHERE = ("data.path", "data.test_path")
 READING = ("data.missing", "data.encoding", "data.decimal", "data.dayfirst", "data.sheet", "data.header")
@@ -34,47 +38,80 @@ class Trained:
         self.folder, self.config, self.code = folder, config, UserCode(config)
         self.description = kept.description(folder)
 
-    def plain(self, device: str = "cpu") -> Predictor:
+    def plain(self, device: str = "cpu") -> Task:
         """A new copy of the model with its best weights, and none of the speed-ups."""
-        weights = checkpoints.best_weights(self.folder)
+        best, config = checkpoints.best(self.folder), self.config
         with isolated(), self.code.importable():
-            chosen = devices.choose(device, str(self.config["precision"]))
-            predictor = build_predictor(self.config, self.description, chosen, self.folder.record.get("batch_size", 1))
-        try:
-            predictor.model.load_state_dict(checkpoints.without_masks(weights, predictor.model))
-        except RuntimeError as error:
-            reason = " ".join(str(error).split())[:300]
-            raise Mistake(f"{shown(self.folder.best)} does not fit the model in config.yaml: {reason}") from None
-        predictor.model.eval()
-        return predictor
+            chosen = devices.choose(device, str(config["precision"]))
+            model = build_model(config, self.description, chosen)
+            task = build_task(config, model, self.description, chosen, self.folder.record.get("batch_size", 1))
+            try:
+                task.load(checkpoints.without_masks(best["state_dict"], model), best.get("loss", {}))
+            except RuntimeError as error:
+                reason = " ".join(str(error).split())[:300]
+                raise Mistake(f"{shown(self.folder.best)} does not fit the model in config.yaml: {reason}") from None
+        task.learned.eval()
+        return task
 
     @cached_property
-    def predictor(self) -> Predictor:
+    def task(self) -> Task:
         return self.plain("cpu" if self.config["device"]["type"] == "cpu" else "auto")
 
-    def predict(self, source: Any, overrides: Sequence[Override] = ()) -> Predictions:
-        inputs = self._read(source, overrides, labelled=False)
+    def predict(self, source: Any, overrides: Sequence[Override] = (), decided: bool = False) -> Predictions:
+        """`decided` keeps the choice among the probabilities, in place of them all."""
+        task, target = self.task, self.description.target
+        task.refuse_answers("predict")
+        split = (inputs := self._read(source, overrides, labelled=False)).split()
         with isolated(), self.code.importable():
-            predictor = speed.for_predicting(self.predictor, len(inputs.x), self.config["fast"])
-            return Predictions(self.description, inputs, predictor.answers(inputs.split())[0].numpy())
+            answers = (
+                pair[0] for pair in task.answers(split, speed.for_predicting(task, len(split), self.config["fast"]))
+            )
+            return Predictions(
+                target, inputs, gathered(map(target.decide, answers) if decided else answers, len(split)).numpy()
+            )
 
     def evaluate(self, source: Any = None, overrides: Sequence[Override] = ()) -> dict[str, float]:
+        if source is not None and not self.description.target.TASK:
+            raise Mistake("only this run's own code can make its batches, so it takes no INPUT. Leave that out.")
         with isolated(), self.code.importable():
             if chosen := self.folder.speed:
                 torch.set_num_threads(chosen["threads"])  # the same threads give the same last digits
-            if source is not None:
-                return self.predictor.score(self._read(source, overrides, labelled=True).split(), "test")
-            try:
-                data = load_data(stored.changed(self.config, overrides, WHERE)[0])
-            except Mistake as mistake:
-                mistake.add_note(
-                    "A run keeps no copy of its data. If that has moved, add data.path=NEW; or give INPUT."
-                )
-                raise
-            name = list(data.splits)[-1]
+            given = None if source is None else self._read(source, overrides, labelled=True).split()
+            config = self.config if given else stored.changed(self.config, overrides, WHERE)[0]
+            if config.has_own_module:
+                return self._as_its_module_does(config, given)
+            splits = {"test": given} if given else self._own_splits(config)
+            name = list(splits)[-1]
             if name != "test":
                 console.say(f"this run has no test split, so these scores are of its {name} split")
-            return self.predictor.score(data.splits[name], name)
+            return self.task.score(self.task.scoring(splits[name]), name)
+
+    def _own_splits(self, config: Config) -> dict[str, Split]:
+        try:
+            return load_data(config).described(self.description).splits
+        except Mistake as mistake:
+            mistake.add_note("A run keeps no copy of its data. If that has moved, add data.path=NEW; or give INPUT.")
+            raise
+
+    def _as_its_module_does(self, config: Config, given: Split | None) -> dict[str, float]:
+        from trainkit.jobs.options import Options
+        from trainkit.jobs.recipe import make_recipe
+        from trainkit.training import generators, module_state
+
+        alone = {"count": 1, "nodes": 1, "type": "cpu" if config["device"]["type"] == "cpu" else "auto"}
+        config = replace(config, values=config.values | {"device": alone})
+        recipe: Any = make_recipe(config, Options(), record={"monitor": ""}, init=False)
+        if given:
+            recipe = replace(recipe, data=replace(recipe.data, splits=recipe.splits | {"val": given, "test": given}))
+        recipe.task.load(checkpoints.best(self.folder)["state_dict"], {})
+        for split in ("test", "val"):
+            generators.restore(recipe.generators, recipe.device)
+            with tempfile.TemporaryDirectory() as scratch:
+                if scores := module_state.score(recipe, split, None, Path(scratch)):
+                    return scores
+        raise Mistake(
+            "this run's module logs nothing in a test_step or a validation_step, so there is nothing to score."
+        )
 
     def _read(self, source: Any, overrides: Sequence[Override], labelled: bool) -> Inputs:
         config, changes = stored.changed(self.config, overrides, READING)

@@ -42,10 +42,10 @@ def load(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
-def best_weights(folder: RunFolder) -> dict[str, Any]:
+def best(folder: RunFolder) -> dict[str, Any]:
     if not folder.best.exists():
         raise Mistake(f"{shown(folder.path)} has no best checkpoint yet. Continue it with `trainkit resume`.")
-    return load(folder.best)["state_dict"]
+    return load(folder.best)
 
 
 def without_masks(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
@@ -58,7 +58,7 @@ def without_masks(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
 
 def load_what_fits(model: nn.Module, source: RunFolder) -> str:
     """Copies the weights that match by name and shape, and says which layers did not."""
-    theirs, ours = without_masks(best_weights(source), model), model.state_dict()
+    theirs, ours = without_masks(best(source)["state_dict"], model), model.state_dict()
     fitting = {
         name: value
         for name, value in theirs.items()

@@ -27,6 +27,8 @@ RECORDED = {
     "resumes": list,
     "batch_size": int,
     "data_fingerprint": str,
+    "monitor": str,
+    "monitor_mode": str,
     "plan": dict,
 }
 
@@ -151,6 +153,7 @@ class RunFolder(Folder):
         "train.log",
         "curves.png",
         "fit.png",
+        "fit-profile*",
         "events.out.*",
     )
 

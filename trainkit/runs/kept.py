@@ -2,7 +2,6 @@
 
 import io
 import zipfile
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -11,24 +10,18 @@ from trainkit.data.dataset import Data
 from trainkit.data.description import Description
 from trainkit.data.splits import Rows
 from trainkit.errors import Mistake, listing
-from trainkit.files import lacking, read_json, shown, write, write_json
+from trainkit.files import read_json, shown, write, write_json
 from trainkit.runs import migration
 from trainkit.runs.folder import MENDED, RunFolder
-
-# A missing key must not fall back to its default: with no scaling, predictions would be wrong.
-DESCRIBED = {key: type(value) for key, value in asdict(Description("", [], "")).items()}
 
 
 def description(folder: RunFolder) -> Description:
     path, advice = folder.path / "data.json", "Restore it from a copy." if migration.is_old(folder) else MENDED
     try:
-        values = migration.description(read_json(path), folder)
-        if missing := lacking(values, DESCRIBED):
-            raise KeyError(missing[0])
-        return Description(**values)
+        return Description.restored(migration.description(read_json(path), folder))
     except Mistake as mistake:
         raise Mistake(f"{mistake} {advice}") from None
-    except (KeyError, TypeError) as error:
+    except (KeyError, TypeError, ValueError) as error:
         reason = f"it has no {error}" if isinstance(error, KeyError) else error
         raise Mistake(f"{shown(path)} is damaged: {reason}. {advice}") from None
 
@@ -44,7 +37,7 @@ def rows(folder: RunFolder) -> Rows:
 
 def is_whole(folder: RunFolder) -> bool:
     try:
-        return bool(description(folder) and (migration.is_old(folder) or rows(folder)))
+        return description(folder).source == "loaders" or migration.is_old(folder) or bool(rows(folder))
     except Mistake:
         return False
 
@@ -54,7 +47,7 @@ def store(folder: RunFolder, data: Data) -> None:
     buffer = io.BytesIO()
     np.savez(buffer, **numbers)
     write(folder.path / "splits.npz", buffer.getbuffer())
-    write_json(folder.path / "data.json", asdict(data.description))
+    write_json(folder.path / "data.json", data.description.stored())
 
 
 def other_meanings(source: RunFolder, ours: Description) -> str:
@@ -62,12 +55,15 @@ def other_meanings(source: RunFolder, ours: Description) -> str:
     if not is_whole(source):
         return ""
     theirs = description(source)
-    before, now = ([column["name"] for column in each.columns] for each in (theirs, ours))
+    before, now = ([column["name"] for column in each.inputs.identity] for each in (theirs, ours))
     if before != now and sorted(before) == sorted(now):
         raise Mistake(
             f"init={shown(source.path)} has its weights for these columns in another order. "
             f"Put them in its order: {listing(theirs.reading['order'], 40)}."
         )
-    same_inputs = before == now and all(a["levels"] == b["levels"] for a, b in zip(theirs.columns, ours.columns))
-    others = ["columns or categories"] * (not same_inputs) + ["classes"] * (theirs.classes != ours.classes)
+    pairs = zip(theirs.inputs.identity, ours.inputs.identity)
+    same_inputs = before == now and all(a["levels"] == b["levels"] for a, b in pairs)
+    others = ["columns or categories"] * (not same_inputs) + ["classes"] * (
+        theirs.target.classes != ours.target.classes
+    )
     return f"; it had other {' and '.join(others)}, which have to be learned anew" if others else ""

@@ -7,7 +7,11 @@ from trainkit.runs.folder import FORMAT, Folder
 
 Values = dict[str, Any]
 # For each kind of data, the keys that format 1 did not have, with the values that give its behaviour.
-NEW_DATA_KEYS: dict[str, Values] = {"trainkit.data.tables.table": {"header": "auto", "not_missing": []}}
+NEW_READING: Values = {"header": "auto", "not_missing": []}
+NEW_DATA_KEYS: dict[str, Values] = {
+    "trainkit.data.tables.table": NEW_READING | {"scale_target": True, "label_separator": None},
+    "trainkit.data.arrays.arrays": {"scale_target": True},
+}
 # Each deep image was scaled by itself, to the first of these whites that held it.
 RANGES = {"uint16": [0, 65535], "int32": [0, 255, 65535], "float32": [0, 1, 255, 65535]}
 LAST_YEAR = 2069
@@ -26,7 +30,8 @@ def config(values: Values, folder: Folder) -> Values:
     if not is_old(folder):
         return values
     if isinstance(data := values.get("data"), dict):
-        new = NEW_DATA_KEYS.get(str(data.get("_target_")), {})
+        target = str(data.get("_target_", "trainkit."))
+        new = NEW_DATA_KEYS.get(target, {} if target.startswith("trainkit.") else {"scale_target": True})
         values = values | {"data": data | {key: value for key, value in new.items() if key not in data}}
     if "monitor" in values and values["monitor"] is None:
         values = values | {"monitor": folder.record.get("monitor")}
@@ -34,24 +39,40 @@ def config(values: Values, folder: Folder) -> Values:
 
 
 def plan(values: Values) -> Values:
-    return {key: value for key, value in values.items() if key != "data_fingerprint"}
+    higher = str(values["monitor"]).partition("/")[2] in ("accuracy", "top5", "f1", "auroc", "r2")
+    return {"mode": "max" if higher else "min"} | {
+        key: value for key, value in values.items() if key != "data_fingerprint"
+    }
 
 
 def description(values: Values, folder: Folder) -> Values:
     """From data.json. A kill while a resume was upgrading the folder may have left that in today's form already."""
-    if not is_old(folder) or "ranges" in values:
+    if not is_old(folder) or "inputs" in values:
         return values
-    if values.get("kind") != "table":
-        return values | {"ranges": RANGES}
-    reading = dict(values["reading"])
-    headless = reading.pop("headless")
-    reading |= NEW_DATA_KEYS["trainkit.data.tables.table"] | {
-        "durations_in_seconds": False,
-        "header_rows": int(not headless),
-        "names": headless or [*reading["order"], *values["targets"], *filter(None, [reading["id"]])],
-        "target": reading["target"] and _column(reading["target"]),
-    }
-    return values | {"ranges": {}, "columns": list(map(_column, values["columns"])), "reading": reading}
+    kind, classes, reading = values["kind"], values["classes"], dict(values["reading"])
+    inputs = {key: values[key] for key in ("raw_shape", "raw_dtype", "center", "scale")}
+    if kind == "table":
+        inputs |= {key: values[key] for key in ("gaps", "quantiles", "levels")}
+        inputs |= {"field": "columns", "columns": list(map(_column, values["columns"]))}
+        headless = reading.pop("headless")
+        reading |= NEW_READING | {
+            "durations_in_seconds": False,
+            "header_rows": int(not headless),
+            "names": headless or [*reading["order"], *values["targets"], *filter(None, [reading["id"]])],
+            "target": reading["target"] and _column(reading["target"]),
+        }
+    elif len(values["raw_shape"]) == 3:
+        last = reading.pop("channels_last", False)
+        inputs |= {"field": "image", "whole": False, "pad": values["pad"], "ranges": RANGES, "channels_last": last}
+    else:
+        inputs |= {"field": "array", "whole": False}
+    target = {"names": values["targets"], "classes": classes, "shape": values["target_shape"]}
+    if classes:
+        target |= {"field": "classes", "ignored": None, "by_number": kind == "images", "dtype": None}
+    else:
+        target |= {"field": "quantity", "center": values["target_center"], "scale": values["target_scale"], "span": []}
+    found = {"source": kind, "inputs": inputs, "target": target, "reading": reading}
+    return found | {"output": "scores", "class_axis": None}
 
 
 def _column(column: Values) -> Values:

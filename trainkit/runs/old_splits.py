@@ -23,14 +23,14 @@ FEWEST_DISTINCT_ROWS = 30
 
 def with_rows(kept: Kept, splitter: Splitter, settings: dict[str, Any], load: Callable[[Kept], Data]) -> Kept:
     """`kept` lacks its rows. `settings` are the config's `data`, and `load` reads that."""
-    if kept.description.kind == "table":
+    if kept.description.source == "table":
         return _of_table(kept, splitter, settings)
     splits = load(kept).splits  # nothing is cut from train yet
     x, y = splits["train"].x, splits["train"].y.numpy()
-    held_out, groups = () if kept.description.kind == "curve" else missing_splits(splits), None
-    if held_out and kept.description.kind != "custom":
+    held_out, groups = () if kept.description.source == "curve" else missing_splits(splits), None
+    if held_out and kept.description.source != "custom":
         groups = _twins([copies.row_hashes(np.asanyarray(x)), copies.row_hashes(y)])
-    return replace(kept, rows=splitter.split(len(y), held_out, y if kept.description.classes else None, groups))
+    return replace(kept, rows=splitter.split(len(y), held_out, kept.description.target.strata(y), groups))
 
 
 def _twins(columns: list[np.ndarray]) -> np.ndarray | None:
@@ -49,9 +49,10 @@ def _of_table(kept: Kept, splitter: Splitter, settings: dict[str, Any]) -> Kept:
     # Rows with no target were dropped before any was numbered.
     labelled = {split: (x[has_target(y)], y[has_target(y)]) for split, (x, y) in given.items()}
     places, y = np.flatnonzero(has_target(given["train"][1])), labelled["train"][1]
-    old = replace(description, columns=list(map(migration.old_column, description.columns)))
-    held_out, labels = missing_splits(given), y if description.classes else None
-    columns = [Column(**column) for column in description.columns]
+    inputs = encode.columns_of(description)
+    old = replace(description, inputs=replace(inputs, columns=list(map(migration.old_column, inputs.columns))))
+    held_out, labels = missing_splits(given), description.target.strata(y)
+    columns = [Column(**column) for column in inputs.columns]
     for groups in _groupings(reader, columns, settings, places, y):
         rows = splitter.split(len(y), held_out, labels, groups, in_order=settings["split"] == "time")
         if fingerprint_of(old, labelled, rows) == kept.fingerprint:

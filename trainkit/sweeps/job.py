@@ -21,6 +21,7 @@ from trainkit.runs.provenance import now, provenance
 from trainkit.sweeps import cluster
 from trainkit.sweeps.crew import Crew
 from trainkit.sweeps.stored import Elders, read_plan, refuse_stray, refuse_untrusted, trial_config, write_plan
+from trainkit.training.monitor import Monitor
 
 RESUMABLE = ("sweep.trials", "sweep.workers", "hydra/launcher", "device", "data.path", "data.test_path")
 
@@ -80,7 +81,7 @@ def check_task(plan: Plan, config: Config) -> Values:
     # A login node has no GPU, though the jobs will.
     values = config.values | ({"device": config["device"] | {"type": "cpu"}} if plan.launcher else {})
     places = [place and str(place) for place in (config.code, config.stored_code, config.data_of)]
-    return {"do": "check", "values": values, "places": places}
+    return {"do": "check", "values": values, "places": places, "chosen": sorted(config.chosen())}
 
 
 def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, str]:
@@ -93,7 +94,7 @@ def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, 
     passed = [result for result in results if "monitor" in result]
     if not passed:
         raise RunFailed(f"no trial can start:\n{results[0]['crash']}")
-    plan.monitor = one_monitor(configs, passed)
+    plan.monitor, plan.mode = one_monitor(configs, passed)
     if not options.quiet:
         console.say("\n".join(line for line in passed[0]["report"] if line.startswith(("data", " "))))
         pruning = ", pruned by successive halving" * plan.prune
@@ -104,18 +105,26 @@ def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, 
     return {name: origin for result in passed for name, origin in result["code"].items()}
 
 
-def one_monitor(configs: list[Config], checked: list[Values]) -> str:
+def one_monitor(configs: list[Config], checked: list[Values]) -> Monitor:
     """What all trials are judged by, given what each would choose alone."""
-    monitors, tasks = ({result[key] for result in checked} for key in ("monitor", "task"))
-    if monitors == {"val/accuracy", "val/loss"} and len(tasks) == 1:  # some have a rare class, or class weights
-        monitors = {"val/loss"}
+    monitors = {Monitor(result["monitor"], result["mode"]) for result in checked}
+    comparable, asked = {result["comparable"] for result in checked}, configs[0]["monitor"]
+    if {name for name, _ in monitors} == {"val/accuracy", "val/loss"} and len(comparable) == 1:
+        monitors = {Monitor("val/loss")}  # some have a rare class, or class weights
     if len(monitors) > 1:
-        raise Mistake(f"the trials would be judged by different metrics ({', '.join(sorted(monitors))}). Set monitor=.")
-    split, _, name = (monitor := monitors.pop()).partition("/")
-    losses_differ = any(config["loss"] != configs[0]["loss"] for config in configs)
-    if losses_differ and (name == "loss" or not configs[0]["monitor"]):
-        return f"{split}/{'rmse' if checked[0]['task'] == 'regression' else 'log_loss'}"
-    return monitor
+        names = ", ".join(sorted(name or "none" for name, _ in monitors))
+        raise Mistake(f"the trials would be judged by different metrics ({names}). Set monitor=.")
+    if not (monitor := monitors.pop()).name:
+        raise Mistake("the module logs no validation loss to rank the trials by. Set monitor= to a name that it logs.")
+    losses = [(config["loss"], config["compute_loss"], config["data"].get("scale_target")) for config in configs]
+    if all(loss == losses[0] for loss in losses) or (asked and (None in comparable or not asked.endswith("/loss"))):
+        return monitor
+    if None in comparable:
+        raise Mistake(
+            "the trials' losses differ, and so do not compare. Set monitor= to a score that means the same in all, "
+            "such as another key of compute_loss's dict."
+        )
+    return Monitor(f"{monitor.split}/{checked[0]['comparable']}")
 
 
 def _import_optuna() -> None:

@@ -20,7 +20,6 @@ from trainkit.config.tree import Values
 from trainkit.errors import Mistake
 from trainkit.files import naming, shown, write
 from trainkit.runs.folder import RunFolder, SweepFolder
-from trainkit.training import ranking
 
 KEEP_ONE_IN = 4  # at each rung of successive halving
 # Shares of a trial's epochs, after which it is judged. Any earlier, warm-up makes too high a rate look best.
@@ -71,7 +70,7 @@ class Journal:
             self.study = optuna.create_study(
                 storage=self.storage,
                 study_name="sweep",
-                direction="maximize" if ranking.mode(plan.monitor or "") == "max" else "minimize",
+                direction="maximize" if plan.mode == "max" else "minimize",
                 pruner=optuna.pruners.SuccessiveHalvingPruner(1, KEEP_ONE_IN),
                 load_if_exists=True,
             )

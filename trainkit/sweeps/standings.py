@@ -13,7 +13,7 @@ from trainkit.config.tree import COMPONENTS
 from trainkit.files import as_text, write
 from trainkit.runs.folder import RunFolder, SweepFolder, to_yaml
 from trainkit.sweeps.journal import Trial
-from trainkit.training import ranking
+from trainkit.training.monitor import Monitor
 
 STATUSES = ("finished", "pruned", "running", "failed")
 Row = dict[str, Any]
@@ -28,7 +28,7 @@ def leaderboard(plan: Plan, trials: list[Trial]) -> list[Row]:
 
     def place(group: list[Trial]) -> tuple[Any, ...]:
         """A setting that one seed broke comes after all that none did, and so does one that was stopped sooner."""
-        ranks = [ranking.rank(trial.metrics, monitor) for trial in group if monitor in trial.metrics]
+        ranks = [Monitor(monitor, plan.mode or "min").key(trial.metrics) for trial in group if monitor in trial.metrics]
         statuses = [STATUSES.index(trial.status) for trial in group]
         return min(statuses), max(statuses), *(statistics.fmean(column) for column in zip(*ranks))
 
@@ -59,7 +59,9 @@ def write_leaderboard(folder: SweepFolder, rows: list[Row]) -> None:
 def write_best(folder: SweepFolder, winner: RunFolder) -> None:
     """The winner's config as an experiment file."""
     values = {key: value for key, value in winner.config.items() if key not in ("out", "device")}
-    choices = {group: option_of(group, values[group]["_target_"]) or "custom" for group in COMPONENTS}
+    choices = {
+        group: option_of(group, values[group]["_target_"]) or "custom" for group in COMPONENTS if group in values
+    }
     defaults = [{f"override /{group}": name} for group, name in choices.items()]
     heading = f"# @package _global_\n# The settings of {winner.path.name}, which won this sweep.\n"
     write(folder.path / "best.yaml", heading + to_yaml({"defaults": defaults} | escaped(values)))

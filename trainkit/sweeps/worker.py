@@ -51,11 +51,12 @@ class Worker:
                 return
         self.parent.send(stopped=self.options.stop.signal)
 
-    def check(self, values: Values, places: list[str | None]) -> Message:
+    def check(self, values: Values, places: list[str | None], chosen: list[str]) -> Message:
         from trainkit.jobs.check import check
 
         root, copy, data_of = (Path(place) if place else None for place in places)
         config = Config(values, code=root, stored_code=copy, data_of=data_of, origin=lambda key: "sweep")
+        config.chose = lambda: set(chosen)
         try:
             return vars(check(config, self.options))
         except Mistake as mistake:

@@ -70,6 +70,10 @@ class Board(Logger):
     def save_dir(self) -> str:
         return str(self.file.path.parent)
 
+    @property
+    def log_dir(self) -> str:
+        return self.save_dir
+
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
         for tag, value in metrics.items():
             self.experiment.add_scalar(tag, value, step)

@@ -22,6 +22,7 @@ HARMLESS = (
     r"Detected call of `lr_scheduler\.step\(\)` before",  # a resume replays the schedule
     "This instance was constructed with capturable=True",  # the steps before a CUDA graph
     "`broadcast_buffers` is deprecated",  # torch 2.11 has no other name for it
+    r"The '\w+' does not have many workers",  # Lightning's advice on a user's own DataLoader
     "Synchronization debug mode is a prototype",
     "Attempting to run cuBLAS, but there was no current CUDA context",
     r"Glyph \d+ .* missing from",  # a class's name, in a picture
@@ -30,6 +31,7 @@ HARMLESS = (
 LOGGERS = dict.fromkeys(
     ["pytorch_lightning", "lightning_fabric", "lightning.pytorch.utilities.rank_zero"], logging.WARNING
 )
+LOGGERS |= {"pytorch_lightning.callbacks": logging.INFO}  # what a callback was asked to print
 LOGGERS |= dict.fromkeys(["torch.onnx", "matplotlib"], logging.ERROR)
 
 

@@ -1,10 +1,9 @@
-"""The one LightningModule. Lightning runs the loops and the callbacks; each of its batches is a chunk of steps."""
+"""trainkit's LightningModule. Lightning runs the loops and the callbacks; each of its batches is a chunk of steps."""
 
 import functools
+import itertools
 import math
-import time
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 from typing import Any
 
 import pytorch_lightning as pl
@@ -12,221 +11,166 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainkit.data.batches import Batch, Chunk
-from trainkit.data.dataset import Pair
-from trainkit.data.seeds import derive, seed_globals
-from trainkit.errors import Interrupted
-from trainkit.processes import Stop
-from trainkit.training import devices, metrics, ranking, speed
-from trainkit.training.predictor import Scored
-from trainkit.training.reporter import Reporter
-from trainkit.training.setup import Setup
-from trainkit.training.state import State
-
-
-@dataclass
-class Hooks:
-    """How the job around the training takes part in it."""
-
-    save: Callable[[State], None]
-    stop: Stop
-    prune: Callable[[int, float], bool] = lambda epoch, score: False
+from trainkit.data.batches import Chunk
+from trainkit.engines import speed
+from trainkit.engines.eager import Engine, Stepped
+from trainkit.training import fit
+from trainkit.training.callbacks import Around
+from trainkit.training.recipe import TaskRecipe
 
 
 class Learner(pl.LightningModule):
-    def __init__(self, setup: Setup, state: State, reporter: Reporter, hooks: Hooks) -> None:
+    def __init__(self, recipe: TaskRecipe, engine: Engine, state: Any, around: Around) -> None:
         super().__init__()
         self.automatic_optimization = False
-        self.model = setup.model
-        self.parts, self.state, self.progress, self.reporter, self.hooks = setup, state, state.progress, reporter, hooks
-        self.batches, self.scoring = setup.batches(), functools.cache(setup.scoring)
-        self.run_step = speed.speed_up(setup, state, reporter.note)
-        self.losses: list[Tensor] = []  # of steps that are not booked yet, still on the device
-        self.clock = Clock()
+        for name, module in recipe.task.learned.items():
+            self.add_module(name, module)
+        if recipe.ranks.world > 1 and recipe.task.terms.own_code:
+            # DDP looks for unused parameters, and complains in C++, where no filter reaches, if it finds none.
+            self.unused = torch.nn.Parameter(torch.zeros(1, dtype=recipe.task.dtype))
+        own = set(vars(self))
+        self.recipe, self.engine, self.state, self.around = recipe, engine, state, around
+        self.progress, self.batches = state.progress, recipe.batches()
+        self.scoring = functools.cache(recipe.scoring)
+        self.chunk: Any = None
+        self.tally: Any = None
+        self.of_the_run = set(vars(self)) - own
+        speed.speed_up(engine, around.reporter.note)
         # With nothing to validate and nobody watching, epochs of one chunk can share a call as steps do.
-        unwatched = not (setup.step_by_step or setup.trainer or "val" in setup.data.splits)
+        unwatched = not (recipe.step_by_step or recipe.trainer or "val" in recipe.splits)
         self.more_epochs = 100 if unwatched and len(self.batches) == 1 else 0
-        if setup.callbacks or setup.ranks.world > 1:
-            state.step.backward = self.manual_backward
-            state.step.notify = self._notify
+        if recipe.callbacks or recipe.ranks.world > 1:
+            engine.step.backward, engine.step.notify = self.manual_backward, self._notify
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy, as a callback may make, has the weights and nothing of the run."""
+        return {name: value for name, value in super().__getstate__().items() if name not in self.of_the_run}
+
+    def forward(self, *arguments: Any, **keywords: Any) -> Any:
+        return self.get_submodule("model")(*arguments, **keywords)
 
     def configure_optimizers(self) -> Optimizer:
-        return self.state.optimizer
+        return self.engine.optimizer
 
     def train_dataloader(self) -> "Epochs":
         return Epochs(self)
 
     def val_dataloader(self) -> Any:
-        return self.scoring("val") if "val" in self.parts.data.splits else []
+        return Validation(self) if "val" in self.recipe.splits else []
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return batch  # batches are made on the device
 
     def on_train_start(self) -> None:
         trainer = self.trainer
-        steps = int(trainer.num_training_batches) if self.parts.step_by_step else len(self.batches.steps)
-        total = min(steps * self.parts.epochs, trainer.max_steps if trainer.max_steps > 0 else math.inf)
-        self.state.lay_out(int(total), steps)
-        self.reporter.begin(self.progress, int(total))
-        self.clock.saved = time.monotonic()
+        steps = int(trainer.num_training_batches) if self.recipe.step_by_step else len(self.batches.steps)
+        total = int(min(steps * self.recipe.epochs, trainer.max_steps if trainer.max_steps > 0 else math.inf))
+        self.state.lay_out(total, steps)
+        self.around.reporter.begin(self.progress, total)
 
-    def on_train_epoch_start(self) -> None:
-        self.clock.started = time.monotonic()
-
-    def on_train_batch_start(self, batch: Chunk, batch_idx: int) -> None:
-        self.chunk = batch  # on a GPU, DDP hands `training_step` a plain tuple in its place
-
-    def training_step(self, batch: Pair, index: int) -> dict[str, Tensor]:
+    def training_step(self, batch: Any, index: int) -> dict[str, Tensor]:
         loss = self._train(self.chunk)
         for _ in range(self.more_epochs):
-            self._end_epoch()
+            self.on_train_epoch_end()
+            self.around.judge.on_train_epoch_end(self.trainer)
             if self.trainer.should_stop:
                 break
+            self.around.saver.before_step()
             loss = self._train(next(self.batches.epoch(self.progress.epoch)))
-        self.trainer.fit_loop.epoch_loop.manual_optimization.optim_step_progress.total.completed = self.progress.step
+        fit.set_global_step(self.trainer, self.progress.step)
         return {"loss": loss}
 
     def _train(self, chunk: Chunk) -> Tensor:
-        progress, state = self.progress, self.state
-        for batches in chunk.steps:
-            self._save_if_due()
-            self._seed()
-            if not self.batches.reusable:  # views of one tensor do not allow a user's `x += self.position`
-                batches = [Batch(x.clone(), y, weight) for x, y, weight in batches]
-            loss = self.run_step(batches)
-            self.losses.append(loss)
-            progress.samples += self.batches.step_rows[progress.position]
-            progress.step += 1
-            progress.position += 1
-            if progress.step % self.reporter.log_every == 0:
-                self._book()
-                self.reporter.step(progress, state)
-            state.advance_schedule(epoch_ended=False)
-        self._book()
-        return loss
+        """The engine runs up to the next point in TensorBoard, or until a save is due."""
+        progress, reporter, saver = self.progress, self.around.reporter, self.around.saver
+        steps, end = iter(chunk.steps), progress.step + chunk.size
+        while True:
+            some = itertools.islice(steps, reporter.log_every - progress.step % reporter.log_every)
+            done = self.engine.run(some, progress.epoch, progress.step, saver.is_due)
+            self._book(done)
+            if progress.step % reporter.log_every == 0:
+                reporter.step(progress, float(self.engine.rate), self.engine.step.gradient_norm())
+            if progress.step == end:
+                return done[-1].loss
+            saver.before_step()
+
+    def _book(self, done: list[Stepped]) -> None:
+        """The one place where training waits for the device."""
+        progress, summed = self.progress, self.recipe.task.summed
+        values = [value for loss, parts in done for value in (loss, *parts.values())]
+        found = iter(self.recipe.ranks.mean(torch.stack(values)).tolist())
+        for step in done:
+            loss, parts, rows = next(found), dict(zip(step.parts, found)), self.batches.step_rows[progress.position]
+            progress.samples += rows
+            progress.add(loss, 1 if summed else rows * parts.pop("weight", 1), parts)
+        self.around.reporter.tick(progress)
 
     def on_validation_start(self) -> None:
-        self._lap()
-        self.parts.ranks.share_buffers(self.model)
-        self.scored = Scored(len(self.parts.data.splits["val"]))
+        self._swap_average()
+        self.recipe.ranks.share_buffers(self.recipe.model)
+        self.tally = self.recipe.task.new_tally("val", self.recipe.monitor.name)
 
-    def validation_step(self, batch: Pair, index: int) -> Tensor:
-        output = self.parts.predictor.output(batch[0], self.state.step.forward)
-        self.scored.add(output, batch[1])
-        return output
+    def validation_step(self, batch: Any, index: int) -> Any:
+        if self.tally.begin(self.chunk):
+            return self.recipe.task.tally(self.tally, self.chunk, self.engine.step.forward)
 
     def on_validation_epoch_end(self) -> None:
         if not self.trainer.sanity_checking:
-            self._judge("val", *self.scored.pair())
+            self._consider(self.recipe.task.result(self.tally, "val", self.recipe.ranks))
 
     def on_validation_end(self) -> None:
-        self.clock.started = time.monotonic()
+        self._swap_average()
 
     def on_train_epoch_end(self) -> None:
-        if self.progress.position:
-            self._end_epoch()
-
-    def _end_epoch(self) -> None:
-        progress, setup = self.progress, self.parts
-        self._lap()
-        steps_loss = progress.loss_sum / max(progress.loss_rows, 1)
-        progress.latest["train/loss"] = progress.loss_sum if setup.predictor.objective.summed else steps_loss
-        if setup.monitor.startswith("train/"):
-            # The steps' own losses belong to earlier weights than the ones that would be kept.
+        progress = self.progress
+        if not progress.position:
+            return
+        self.state.clock.lap()
+        parts = {f"train/{name}": total / (weight or 1) for name, (total, weight) in progress.parts.items()}
+        loss = progress.loss_sum / (1 if self.recipe.task.summed else progress.loss_rows or 1)
+        self._consider({"train/loss": loss} | parts, of_these_weights=False)
+        self.around.reporter.scores(progress, parts)
+        if self.recipe.monitor.split == "train":
             self._score("train")
-        self.state.advance_schedule(epoch_ended=True)
-        progress.epoch += 1
-        progress.position, progress.loss_sum, progress.loss_rows = 0, 0.0, 0
-        if setup.callbacks:
-            self.trainer.callback_metrics["train/loss"] = torch.tensor(progress.latest["train/loss"])
-        self.reporter.epoch(progress, self.model)
-        waited = progress.epoch - max(progress.best_epoch, progress.patience_from)
-        if progress.best and progress.epoch < setup.epochs:
-            progress.pruned = self.hooks.prune(progress.epoch, progress.best[setup.monitor])
-            if progress.pruned or (setup.patience is not None and waited >= max(setup.patience, 1)):
-                self.trainer.should_stop = True
-        elif progress.epoch >= setup.epochs:  # Lightning may have counted fewer
-            self.trainer.should_stop = True
+        self.state.end_epoch()
 
     def on_train_end(self) -> None:
         if self.progress.scored_step != self.progress.step:  # the user's Trainer options skipped the last validation
-            self._score(self.parts.monitor.partition("/")[0])
-        self.progress.done = True
+            self._score(self.recipe.monitor.split)
 
-    def _save_if_due(self) -> None:
-        """Runs before a step and nowhere else: then all that follows from the earlier steps has been done."""
-        due = time.monotonic() - self.clock.saved >= self.parts.save_every
-        signal, save = self.parts.ranks.largest(self.hooks.stop.signal, due)
-        if signal or save:
-            self._book()
-            self._lap()
-            self.hooks.save(self.state)
-            self.clock.saved = time.monotonic()
-        if signal:
-            raise Interrupted(signal)
-
-    def _seed(self) -> None:
-        setup = self.parts
-        seed = derive(setup.seed, self.progress.step, setup.ranks.rank)
-        (seed_globals if setup.own_code else torch.default_generator.manual_seed)(seed)
-        devices.seed(setup.device, seed)
-
-    def _book(self) -> None:
-        """Fetches the waiting losses: the one place where training waits for the device."""
-        if self.losses:
-            progress, count = self.progress, len(self.losses)
-            losses = self.parts.ranks.mean(torch.stack(self.losses)).tolist()
-            self.losses.clear()
-            rows = self.batches.step_rows[progress.position - count : progress.position]
-            progress.add(losses, [1] * count if self.parts.predictor.objective.summed else rows)
-            self.reporter.tick(progress)
-
-    def _lap(self) -> None:
-        now = time.monotonic()
-        if self.clock.started:
-            self.progress.seconds += now - self.clock.started
-            self.clock.started = now
-
-    @torch.no_grad()
     def _score(self, split: str) -> None:
-        """Scores a split outside Lightning's validation loop."""
-        self.parts.ranks.share_buffers(self.model)
-        modes = [(module, module.training) for module in self.model.modules()]
-        self._judge(split, *self.parts.predictor.outputs(self.scoring(split)))
-        for module, training in modes:
-            module.training = training
+        """Outside Lightning's validation loop."""
+        recipe = self.recipe
+        self._swap_average()
+        recipe.ranks.share_buffers(recipe.model)
+        self._consider(recipe.task.score(self.scoring(split), split, recipe.monitor.name, recipe.ranks))
+        self._swap_average()
 
-    def _judge(self, split: str, output: Tensor, y: Tensor) -> None:
-        progress, setup = self.progress, self.parts
-        if setup.ranks.world > 1:
-            outputs, ys = zip(*setup.ranks.gather((output.cpu().clone(), y.cpu().clone())))
-            output, y = torch.cat(outputs).to(setup.device), torch.cat(ys)
-        scores = metrics.score(setup.predictor.objective, output, y, split, setup.monitor)
-        if not math.isfinite(scores[f"{split}/loss"]):
-            raise progress.diverged(f"{split}/loss became {scores[f'{split}/loss']}")
-        progress.latest |= scores
-        if split == "val":
-            self.reporter.scores(progress, scores)
-        if setup.callbacks:
+    def _consider(self, scores: dict[str, float], of_these_weights: bool = True) -> None:
+        """The steps' own losses belong to earlier weights than the ones that would be kept."""
+        if of_these_weights:
+            self.state.consider(scores)
+        else:
+            self.progress.latest |= {name: value for name, value in scores.items() if math.isfinite(value)}
+        if "val/loss" in scores:
+            self.around.reporter.scores(self.progress, scores)
+        if self.recipe.callbacks:
             self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in scores.items()})
-        if setup.monitor in scores:
-            progress.scored_step = progress.step
-            if not progress.best or ranking.rank(scores, setup.monitor) < ranking.rank(progress.best, setup.monitor):
-                self.state.keep_best()
+
+    def _swap_average(self) -> None:
+        if self.engine.average:
+            self.engine.average.swap()
 
     def _notify(self, hook: str) -> None:
-        for callback in self.parts.callbacks:
-            getattr(callback, hook)(self.trainer, self, self.state.optimizer)
-
-
-@dataclass
-class Clock:
-    started: float = 0.0  # of the current stretch of training
-    saved: float = 0.0
+        for callback in self.recipe.callbacks:
+            getattr(callback, hook)(self.trainer, self, self.engine.optimizer)
 
 
 class Epochs:
-    """Lightning's train loader: each pass starts wherever the run stands."""
+    """Lightning's train loader: each pass starts wherever the run stands.
+
+    Lightning and the callbacks get the plain tensors. The chunk goes by another way, since DDP rebuilds its inputs.
+    """
 
     def __init__(self, learner: Learner) -> None:
         self.learner = learner
@@ -234,11 +178,19 @@ class Epochs:
     def __len__(self) -> int:
         return len(self.learner.batches)
 
-    def __iter__(self) -> Iterator[Chunk]:
-        progress, batches, loop = self.learner.progress, self.learner.batches, self.learner.trainer.fit_loop
-        if skipped := progress.position // batches.steps_per_chunk:
-            # Lightning counts batches to know when to validate and when the epoch is over.
-            loop.epoch_loop.batch_progress.increment_by(skipped)
-            assert loop._data_fetcher
-            loop._data_fetcher.fetched += skipped
-        yield from batches.epoch(progress.epoch, progress.position)
+    def __iter__(self) -> Iterator[Any]:
+        learner, progress = self.learner, self.learner.progress
+        fit.count_as_done(learner.trainer, progress.position // learner.batches.steps_per_chunk)
+        for chunk in learner.batches.epoch(progress.epoch, progress.position):
+            learner.chunk = chunk
+            yield () if chunk.items is None else chunk.items
+
+
+class Validation(Epochs):
+    def __len__(self) -> int:
+        return len(self.learner.scoring("val"))
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.learner.scoring("val"):
+            self.learner.chunk = batch
+            yield batch.items if batch.rows else ()

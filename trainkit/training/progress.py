@@ -1,6 +1,7 @@
 """Where a run stands. With the weights and the optimizer's state, this is all that a resume needs."""
 
 import math
+import time
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,13 +11,15 @@ from trainkit.errors import Diverged
 @dataclass
 class Progress:
     epochs: int  # the total that the schedule was laid out over
+    most_steps: int | None = None  # and the budget, if there is one
     epoch: int = 0  # finished epochs
     position: int = 0  # finished steps of the current epoch
     step: int = 0
     done: bool = False
     pruned: bool = False
     loss_sum: float = 0.0  # of the current epoch, over `loss_rows`
-    loss_rows: int = 0
+    loss_rows: float = 0
+    parts: dict[str, list[float]] = field(default_factory=dict)  # likewise, for what a compute_loss gives besides
     window: list[float] = field(default_factory=list)  # losses since the last point in TensorBoard
     latest: dict[str, float] = field(default_factory=dict)
     scored_step: int = -1
@@ -27,24 +30,53 @@ class Progress:
     samples: int = 0
     seconds: float = 0.0
 
-    def add(self, losses: list[float], rows: list[int]) -> None:
-        """Books the losses of the latest steps one by one, so that the sums do not depend on how many come together."""
-        for step, (loss, count) in enumerate(zip(losses, rows), self.step - len(losses) + 1):
-            if not math.isfinite(loss):
-                raise self.diverged(f"the loss became {loss}", step)
-            self.loss_sum += loss * count
-            self.loss_rows += count
-        self.window += losses
+    def add(self, loss: float, rows: float, parts: dict[str, float]) -> None:
+        """Books one step, so that the sums do not depend on how many come together."""
+        self.step += 1
+        self.position += 1
+        if not math.isfinite(loss):
+            raise self.diverged(f"the loss became {loss}")
+        self.loss_sum += loss * rows
+        self.loss_rows += rows
+        self.window.append(loss)
+        for name, value in parts.items():
+            total, weight = self.parts.get(name, (0.0, 0.0))
+            self.parts[name] = [total + value * rows, weight + rows]
 
-    def diverged(self, what: str, step: int | None = None) -> Diverged:
+    def next_epoch(self) -> None:
+        self.epoch += 1
+        self.position, self.loss_sum, self.loss_rows, self.parts = 0, 0.0, 0, {}
+
+    def diverged(self, what: str) -> Diverged:
         return Diverged(
-            f"{what} at step {step or self.step}. "
+            f"{what} at step {self.step}. "
             "Lower optim.lr, set clip_norm=1, or use a wider precision; and check the data for extreme values."
         )
 
     def metrics(self) -> dict[str, Any]:
         """What metrics.json holds, apart from the status and the test scores."""
         metrics = {"epoch": self.epoch, "step": self.step, "best_epoch": self.best_epoch or None}
-        last = {"train/loss": self.latest["train/loss"]} if "train/loss" in self.latest else {}
+        last = {name: value for name, value in self.latest.items() if not is_validation(name)}
         speed = {"train/samples_per_second": self.samples / self.seconds} if self.seconds else {}
         return metrics | last | self.best | speed
+
+
+def is_validation(name: str) -> bool:
+    """A user's own module may log val_loss, valid/loss or loss/val."""
+    return bool({"val", "valid", "validation"} & set(name.lower().replace("_", "/").replace("-", "/").split("/")))
+
+
+class Clock:
+    """Adds the time spent training to a run's progress."""
+
+    def __init__(self, progress: Progress) -> None:
+        self.progress, self.started = progress, 0.0
+
+    def start(self) -> None:
+        self.started = time.monotonic()
+
+    def lap(self) -> None:
+        now = time.monotonic()
+        if self.started:
+            self.progress.seconds += now - self.started
+            self.started = now

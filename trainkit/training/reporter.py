@@ -1,48 +1,45 @@
-"""Tells the terminal, train.log and TensorBoard how training goes."""
+"""Tells the terminal, train.log and the loggers how training goes."""
 
 import math
 import sys
 import time
+import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from pytorch_lightning.loggers import Logger
-from torch import nn
+from pytorch_lightning.loggers.logger import DummyLogger
 
 from trainkit import console
 from trainkit.errors import RunFailed
-from trainkit.files import append
 from trainkit.training.board import Board
+from trainkit.training.isolation import once_each
 from trainkit.training.progress import Progress
-from trainkit.training.setup import Setup
-from trainkit.training.state import State
+from trainkit.training.recipe import Recipe
 
 MOST_EPOCH_POINTS = 500
 MOST_HISTOGRAMS = 10
+MOST_SHOWN = 4  # scores in an epoch's line
 
 
 class Reporter:
-    """With no `folder`, as on every rank but the first, it reports nothing."""
-
-    def __init__(self, setup: Setup, folder: Path | None, first_step: int, quiet: bool) -> None:
-        self.setup, self.folder, self.quiet = setup, folder, quiet or folder is None
-        self.board = Board(folder, first_step) if folder else None
-        self.loggers: list[Logger] = [self.board] if self.board else []
+    def __init__(self, recipe: Recipe) -> None:
+        """This one reports nothing, as on every rank but the first."""
+        self.recipe, self.quiet = recipe, True
+        self.note: Callable[[str], None] = lambda message: None  # for train.log alone
+        self.board: Board | None = None
+        self.loggers: list[Logger] = [DummyLogger()]
         self.log_every = 1
         self.bar: Any = None
         self.drawn = 0.0
 
-    def attach(self, loggers: list[Logger]) -> list[Logger]:
-        """Adds the user's own loggers to the board, and returns them all."""
-        self.loggers += loggers
-        return self.loggers
-
-    def note(self, message: str) -> None:
-        """For train.log alone."""
-        if self.folder:
-            stamp = time.strftime("%Y-%m-%d %H:%M:%S")
-            append(self.folder / "train.log", "".join(f"{stamp}  {line}\n" for line in message.splitlines()))
+    def write_to(
+        self, folder: Path, first_step: int, note: Callable[[str], None], more: list[Logger], quiet: bool
+    ) -> None:
+        self.board, self.note, self.quiet = Board(folder, first_step), note, quiet
+        self.loggers = [self.board, *more]
 
     def say(self, message: str) -> None:
         self.note(message)
@@ -51,8 +48,8 @@ class Reporter:
         elif not self.quiet:
             console.say(message)
 
-    def begin(self, progress: Progress, total_steps: int) -> None:
-        self.log_every = self.setup.log_every or min(max(total_steps // 100, 1), 100)
+    def begin(self, progress: Progress, total_steps: int | None) -> None:
+        self.log_every = self.recipe.log_every or min(max((total_steps or 0) // 100, 1), 100)
         if not self.quiet and sys.stderr.isatty():
             from rich import progress as rich
             from rich.console import Console
@@ -64,33 +61,30 @@ class Reporter:
 
     def tick(self, progress: Progress) -> None:
         if self.bar and time.monotonic() - self.drawn > 0.1:
-            text = f"epoch {progress.epoch + 1}/{progress.epochs}  loss {progress.window[-1]:<9.4g}"
+            loss = f"  loss {progress.window[-1]:<9.4g}" if progress.window else ""
+            text = f"epoch {progress.epoch + 1}/{progress.epochs}{loss}"
             self.bar.update(self.bar.task_ids[0], completed=progress.step, description=text, refresh=True)
             self.drawn = time.monotonic()
 
-    def step(self, progress: Progress, state: State) -> None:
+    def step(self, progress: Progress, rate: float, norm: float) -> None:
         loss = math.fsum(progress.window) / len(progress.window)
         progress.window = []
-        rate = float(state.optimizer.param_groups[0]["lr"])
-        self.log({"train/loss": loss, "train/lr": rate, "train/grad_norm": state.step.gradient_norm()}, progress.step)
+        self.log({"train/loss": loss, "train/lr": rate, "train/grad_norm": norm}, progress.step)
 
     def scores(self, progress: Progress, scores: dict[str, float]) -> None:
-        if self._due(progress.epoch + 1, progress.epochs // MOST_EPOCH_POINTS):
+        if scores and self._due(progress.epoch + 1, progress.epochs // MOST_EPOCH_POINTS):
             self.log(scores, progress.step)
 
-    def epoch(self, progress: Progress, model: nn.Module) -> None:
+    def epoch(self, progress: Progress) -> None:
         epoch, epochs = progress.epoch, progress.epochs
         if self._due(epoch, epochs // MOST_EPOCH_POINTS):
             progress.history.append({"epoch": epoch, **progress.latest})
         if self.board and self._due(epoch, math.ceil(epochs / MOST_HISTOGRAMS)):
-            self.board.log_weights(model, progress.step)
-        if self._due(epoch, self.setup.report_every or math.ceil(epochs / 10)):
-            names = [
-                name
-                for name in dict.fromkeys(["train/loss", "val/loss", self.setup.monitor])
-                if name in progress.latest
-            ]
-            scores = "  ".join(f"{name} {console.cell(progress.latest[name]):<9}" for name in names)
+            self.board.log_weights(self.recipe.model, progress.step)
+        if self._due(epoch, self.recipe.report_every or math.ceil(epochs / 10)):
+            losses = sorted(name for name in progress.latest if "loss" in name and "log_loss" not in name)
+            names = dict.fromkeys([*(losses or list(progress.latest))[: MOST_SHOWN - 1], self.recipe.monitor.name])
+            scores = "  ".join(f"{n} {console.cell(progress.latest[n]):<9}" for n in names if n in progress.latest)
             self.say(f"epoch {epoch:>{len(str(epochs))}}/{epochs}  {scores}".rstrip())
 
     def log(self, scalars: dict[str, float], step: int) -> None:
@@ -98,9 +92,17 @@ class Reporter:
             logger.log_metrics(scalars, step)
 
     def __enter__(self) -> "Reporter":
+        show, note = warnings.showwarning, once_each(lambda message, *_: self.note(f"warning: {message}"))
+
+        def show_and_note(*warning: Any) -> None:
+            show(*warning)
+            note(*warning)
+
+        self.show, warnings.showwarning = show, show_and_note  # type: ignore[assignment]
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        warnings.showwarning = self.show
         if error is not None:
             with suppress(RunFailed):
                 self.note(f"{type(error).__name__}: {error}")
@@ -108,6 +110,8 @@ class Reporter:
             self.bar.stop()
         if self.board:
             self.board.file.close()
+        for logger in self.loggers[1:] if error is None else ():  # Lightning's own call came before the test scores
+            logger.finalize("success")
 
     def _due(self, epoch: int, every: int) -> bool:
-        return epoch % max(every, 1) == 0 or epoch == self.setup.epochs
+        return epoch % max(every, 1) == 0 or epoch == self.recipe.epochs

@@ -1,119 +1,119 @@
 """All that changes as a run trains, and its form in a checkpoint."""
 
+import math
 from dataclasses import asdict
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from trainkit.engines.average import STATISTICS
 from trainkit.errors import RunFailed
-from trainkit.training.progress import Progress
-from trainkit.training.setup import Setup
-from trainkit.training.step import Step
-
-# How an optimizer computes depends on the device, so a resume keeps its own choice of these.
-IMPLEMENTATION = ("fused", "foreach", "capturable")
+from trainkit.training.board import Board
+from trainkit.training.progress import Clock, Progress, is_validation
+from trainkit.training.recipe import Recipe
 
 
 class State:
-    def __init__(self, setup: Setup, checkpoint: dict[str, Any] | None = None) -> None:
-        self.setup, self.checkpoint = setup, checkpoint
-        self.optimizer = setup.make_optimizer(setup.model.parameters(), **setup.speed.get("optimizer", {}))
-        self.step = Step(setup.predictor, self.optimizer, setup.clip_norm, setup.clip_value, setup.ranks)
-        self.schedule: LRScheduler | None = None
-        self.progress = Progress(setup.epochs)
-        self.best: dict[str, Any] | None = None  # in memory, so that a new best costs no write
+    """What trainkit's module and a user's own share. A subclass trains and tests."""
+
+    def __init__(self, recipe: Recipe, checkpoint: dict[str, Any] | None = None) -> None:
+        self.recipe, self.checkpoint = recipe, checkpoint
+        self.progress = Progress(**checkpoint["progress"]) if checkpoint else Progress(recipe.epochs, recipe.most_steps)
+        self.clock = Clock(progress := self.progress)
+        # In memory, so that a new best costs no write.
+        self.best: dict[str, Any] | None = checkpoint["best"] if checkpoint else None
+        self.best_of_loss: dict[str, Any] = {}
         self.best_is_saved = False
-        self.extended = False
-        if checkpoint:
-            setup.model.load_state_dict(checkpoint["state_dict"])
-            self.best = checkpoint["best"]
-            progress = self.progress = Progress(**checkpoint["progress"])
-            self.extended = progress.epochs != setup.epochs
-            if self.extended:
-                progress.epochs, progress.patience_from = setup.epochs, progress.epoch
-                progress.done = progress.pruned = False
+        self.extended = progress.epochs != recipe.epochs or progress.most_steps not in (None, recipe.most_steps)
+        if self.extended:
+            progress.epochs, progress.patience_from = recipe.epochs, progress.epoch
+            progress.done = progress.pruned = False
+        progress.most_steps = recipe.most_steps
 
-    def lay_out(self, total_steps: int, steps_per_epoch: int) -> None:
-        """Lays the schedule out over the run, and brings it and the optimizer to where the run stands."""
-        self.schedule = self.setup.make_schedule(self.optimizer, total_steps, steps_per_epoch)
-        checkpoint, self.checkpoint = self.checkpoint, None
-        if not checkpoint or not self.progress.step:
-            return
-        if "frozen" in checkpoint:
-            for name, parameter in self.setup.model.named_parameters():
-                parameter.requires_grad_(name not in checkpoint["frozen"])
-            for name, module in self.setup.model.named_modules():
-                module.training = name not in checkpoint["eval"]
-        plateau = isinstance(self.schedule, ReduceLROnPlateau)
-        if plateau:
-            self.schedule.load_state_dict(checkpoint["schedule"])
-        else:
-            # Replaying works for any scheduler, and for a new total as well as for the old one.
-            for _ in range(self.progress.step if self.setup.schedule_by_step else self.progress.epoch):
-                self.schedule.step()
-        groups = self.optimizer.state_dict()["param_groups"]
-        if plateau or not self.extended:
-            for group, saved in zip(groups, checkpoint["optimizer"]["param_groups"]):
-                group |= {key: value for key, value in saved.items() if key not in IMPLEMENTATION}
-        self.optimizer.load_state_dict({"state": checkpoint["optimizer"]["state"], "param_groups": groups})
-        if self.step.scaler and checkpoint["scaler"]:
-            self.step.scaler.load_state_dict(checkpoint["scaler"])
-        for callback in self.setup.callbacks:
-            if saved := checkpoint["callbacks"].get(callback.state_key):
-                callback.load_state_dict(saved)
+    @property
+    def next_point(self) -> int:
+        """The first step at which this process may log."""
+        return self.progress.step + bool(self.progress.step)
 
-    def advance_schedule(self, epoch_ended: bool) -> None:
-        assert self.schedule
-        if isinstance(self.schedule, ReduceLROnPlateau):
-            if epoch_ended and self.progress.scored_step == self.progress.step:
-                self.schedule.step(self.progress.latest[self.setup.monitor])
-        elif epoch_ended != self.setup.schedule_by_step:
-            self.schedule.step()
+    def fit(self, around: Any, folder: Path) -> None:
+        """Trains from where it stands to the end, or raises Interrupted after saving."""
+        raise NotImplementedError
+
+    def test(self, board: Board | None, folder: Path) -> dict[str, float]:
+        """Of the model as it stands. All ranks take part."""
+        raise NotImplementedError
+
+    def figures(self) -> dict[str, Any]:
+        return {}
+
+    def example(self) -> Any:
+        """Inputs with which to draw the model's graph, if that can be done."""
+
+    def weights(self) -> dict[str, Any]:
+        """Those that are being scored."""
+        return self.recipe.model.state_dict()
+
+    def load_best(self) -> None:
+        assert self.best is not None
+        self.recipe.task.load(self.best, self.best_of_loss)
+
+    def consider(self, scores: dict[str, float]) -> None:
+        """Keeps the present weights if `scores` are the best so far."""
+        progress, monitor = self.progress, self.recipe.monitor
+        if lost := next((name for name, value in scores.items() if "loss" in name and not math.isfinite(value)), None):
+            raise progress.diverged(f"{lost} became {scores[lost]}")
+        progress.latest = {k: v for k, v in (progress.latest | scores).items() if math.isfinite(v)}
+        if monitor.name in scores and monitor.name in progress.latest:
+            progress.scored_step = progress.step
+            if monitor.name not in progress.best or monitor.key(scores) < monitor.key(progress.best):
+                self.keep_best()
 
     def keep_best(self) -> None:
         progress = self.progress
         progress.best_epoch = progress.epoch + (progress.position > 0)
-        # While validating, train/loss is still the last epoch's.
-        by_train = self.setup.monitor.startswith("train/")
-        progress.best = {key: value for key, value in progress.latest.items() if by_train or key.startswith("val/")}
-        self.best_is_saved = False
-        weights = self.setup.model.state_dict()
-        self.best = {key: value.clone() if isinstance(value, Tensor) else value for key, value in weights.items()}
+        # While validating, the training scores are still the last epoch's.
+        every = not is_validation(self.recipe.monitor.name)
+        progress.best = {name: value for name, value in progress.latest.items() if every or is_validation(name)}
+        self.best, self.best_is_saved = cloned(self.weights()), False
 
     def best_checkpoint(self) -> dict[str, Any] | None:
         if self.best is None:
             return None
-        return {"state_dict": self._finite(self.best), "epoch": self.progress.best_epoch, "metrics": self.progress.best}
+        return {"state_dict": self.finite(self.best), "epoch": self.progress.best_epoch, "metrics": self.progress.best}
 
     def last_checkpoint(self) -> dict[str, Any]:
         """Holds the best weights too, so that a kill between writing the two files leaves nothing out of step."""
-        plateau = self.schedule if isinstance(self.schedule, ReduceLROnPlateau) else None
         return {
-            "state_dict": self._finite(self.setup.model.state_dict()),
+            "state_dict": self.finite(self.recipe.model.state_dict()),
             "epoch": self.progress.epoch,
             "global_step": self.progress.step,
             "best": plain(self.best),
             "progress": asdict(self.progress),
-            "optimizer": plain(self.optimizer.state_dict()),
-            "schedule": plain(plateau and plateau.state_dict()),
             # A callback may have changed these, once and for all.
-            "frozen": [name for name, p in self.setup.model.named_parameters() if not p.requires_grad],
-            "eval": [name for name, module in self.setup.model.named_modules() if not module.training],
-            "scaler": self.step.scaler and self.step.scaler.state_dict(),
-            "callbacks": {callback.state_key: plain(callback.state_dict()) for callback in self.setup.callbacks},
+            "frozen": [name for name, p in self.recipe.model.named_parameters() if not p.requires_grad],
+            "eval": [name for name, module in self.recipe.model.named_modules() if not module.training],
         }
 
-    def _finite(self, weights: dict[str, Any]) -> dict[str, Any]:
-        # Other buffers may hold infinity on purpose, as attention masks do.
-        trained = {name for name, _ in self.setup.model.named_parameters()}
+    def restore_modes(self, checkpoint: dict[str, Any]) -> None:
+        if "frozen" in checkpoint:
+            for name, parameter in self.recipe.model.named_parameters():
+                parameter.requires_grad_(name not in checkpoint["frozen"])
+            for name, module in self.recipe.model.named_modules():
+                module.training = name not in checkpoint["eval"]
+
+    def finite(self, weights: dict[str, Any]) -> dict[str, Any]:
+        trained = {name for name, _ in self.recipe.model.named_parameters()}
         for name, value in weights.items():
-            if (name in trained or name.endswith(("running_mean", "running_var"))) and not value.isfinite().all():
+            if (name in trained or name.endswith(STATISTICS)) and not value.isfinite().all():
                 raise self.progress.diverged(f"the weights of {name} stopped being finite")
         return plain(weights)
+
+
+def cloned(weights: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.clone() if isinstance(value, Tensor) else value for key, value in weights.items()}
 
 
 def plain(value: Any) -> Any:
@@ -130,7 +130,7 @@ def plain(value: Any) -> Any:
         return torch.from_numpy(value)
     if isinstance(value, PurePath):
         return str(value)
-    if value is None or type(value) in (bool, int, float, str, bytes):
+    if value is None or type(value) in (bool, int, float, str, bytes, torch.dtype, torch.device):
         return value
     raise RunFailed(
         f"a checkpoint cannot hold a {type(value).__name__}. A state_dict must be tensors and plain values."

@@ -1,24 +1,26 @@
 """From a table to a data set: choose the columns, split the rows, fit on the training rows."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
 import numpy as np
 
-from trainkit.data import summary
 from trainkit.data.assemble import Arrays, missing_splits, with_splits
 from trainkit.data.dataset import Data, has_target
-from trainkit.data.description import FEW, MAX_CLASSES, REGRESSION, Description
+from trainkit.data.description import Description
+from trainkit.data.fields import Columns
 from trainkit.data.splits import Kept, Rows, Splitter
 from trainkit.data.tables import encode, ids, report
-from trainkit.data.tables.cells import is_whole
+from trainkit.data.tables import target as targets
 from trainkit.data.tables.columns import EMPTY, LABELS, Column, Reader, side_by_side
 from trainkit.data.tables.files import read_file
 from trainkit.data.tables.fitting import fit
 from trainkit.data.tables.sheet import AUTO, Expected, Reading
 from trainkit.data.tables.splitting import Splitting
-from trainkit.errors import Mistake, Problems, counted
+from trainkit.data.targets import CLASSIFICATION, Purpose
+from trainkit.errors import Mistake, Problems, counted, listing
 
 
 def table(
@@ -26,7 +28,8 @@ def table(
     path: str,
     target: str | Sequence[str],
     test_path: str | None = None,
-    task: str | None = None,
+    purpose: Purpose = Purpose(),
+    label_separator: str | None = None,
     ignore: str | Sequence[str] | None = (),
     types: Mapping[str, str] | None = None,
     missing: str | Sequence[str] | None = (),
@@ -46,29 +49,28 @@ def table(
     reader = Reader(read_file(Path(path), reading, Expected(as_list(target))), reading)
     source, problems = reader.sheet, Problems()
     named: dict[str, list[str]] = {}
-    for key, names in {"target": target, "ignore": ignore, "types": list(types or {}), "split_by": split_by}.items():
-        for name in as_list(names):
+    for key, written in {"target": target, "ignore": ignore, "types": list(types or {}), "split_by": split_by}.items():
+        for name in as_list(written):
             with problems.collect():
                 named.setdefault(key, []).append(source.require(name, f"data.{key}"))
     problems.report()
     if not len(source.lines):
         raise Mistake(f"{source.name} has a header and no rows.")
-    targets, kinds = named["target"], dict(zip(named.get("types", []), (types or {}).values()))
+    names, kinds = named["target"], dict(zip(named.get("types", []), (types or {}).values()))
     by = named.get("split_by", [None])[0]
 
-    target_column, classes, y = read_target(
-        reader, targets, task or ("classification" if kinds.get(targets[0]) in LABELS else None)
-    )
+    task = purpose.task or (CLASSIFICATION if kinds.get(names[0]) in LABELS and not names[1:] else None)
+    field, target_column, y = targets.describe(reader, names, replace(purpose, task=task), label_separator)
     left_out = dict.fromkeys(named.get("ignore", []), "ignored")
     if by and split == "group" and by not in kinds:
         left_out[by] = "group"  # every held-out group is one that training never saw
-    columns, values = read_features(reader, [name for name in source.columns if name not in targets], kinds, left_out)
+    columns, values = read_features(reader, [name for name in source.columns if name not in names], kinds, left_out)
 
     kept = np.flatnonzero(has_target(y))
     if len(kept) < 3:
         raise Mistake(f"{source.name} has {counted(len(kept), 'row')} with a target, too few to train on.")
-    if not classes and (y[kept] == y[kept[0]]).all():
-        raise Mistake(f"the target '{targets[0]}' has the one value {y[kept[0], 0]:g}, so there is nothing to learn.")
+    if y.ndim > 1 and (y[kept] == y[kept[0]]).all():
+        raise Mistake(f"the target '{names[0]}' has the one value {y[kept[0], 0]:g}, so there is nothing to learn.")
     of_kept = values if len(kept) == len(y) else {name: column[kept] for name, column in values.items()}
     splitting = Splitting(reader, splitter, held_out, kept, y[kept], columns, of_kept, left_out)
     places, notes = splitting.split(split, by)
@@ -77,47 +79,47 @@ def table(
     guessed = (column for column in columns if column.name not in kinds)
     left_out |= {column.name: ids.ID for column in guessed if ids.names_copies(column, observations)}
 
-    description = Description("table", [], "", classes, targets)
-    x = fit(description, [column for column in columns if column.name not in left_out], values, rows["train"], left_out)
-    if not description.columns:
+    inputs = Columns([], "")
+    x = fit(inputs, [column for column in columns if column.name not in left_out], values, rows["train"], left_out)
+    if not inputs.columns:
         raise Mistake(f"{source.name} has no column to learn from. {report.left_out(left_out)}")
     row_names = [name for name, reason in left_out.items() if reason == ids.ID]
-    description.reading = asdict(replace(reading, header=AUTO)) | {  # another file may have another header
-        "target": target_column and asdict(target_column),
+    stored = asdict(replace(reading, header=AUTO)) | {  # another file may have another header
+        "target": target_column,
         "id": ids.best_id(source, row_names),
         "names": list(source.columns),
-        "order": [name for name in source.columns if name not in targets and name not in left_out],
+        "order": [name for name in source.columns if name not in names and name not in left_out],
         "habit": [source.separator, reader.decimal],
         "header_rows": source.header_rows,
     }
-    data = with_test_file(source.name, description, (x, y), test_path, rows)
+    data = with_test_file(source.name, Description("table", inputs, field, stored), (x, y), test_path, rows)
     data.report = [
-        *report.columns(description, x if len(kept) == len(y) else x[kept], left_out),
+        *report.columns(inputs, x if len(kept) == len(y) else x[kept], left_out),
         *source.notes,
         *report.readings([reader.notes[name] for name in source.columns if name in reader.notes.keys() - left_out]),
-        *report.dropped(reader, targets[0], y),
+        *report.dropped(reader, names[0], y),
         *notes,
         *data.report,
-        *summary.of_target(data, ", ".join(targets), inferred=task is None and reader.infer(targets[0]) == "number"),
+        *data.summary(listing(names, 6), not (task or label_separator) and reader.infer(names[0]) == "number"),
         *(report.repeated_ids(reader, row_names, observations) if split != "group" else ()),
-        *report.suspicions(description, x, y, rows["train"]),
+        *report.suspicions(inputs, field, x, y, rows["train"]),
     ]
     return data
 
 
 def read_again(kept: Kept, path: Path, test_path: str | None, held_out: tuple[str, ...]) -> Data:
     """A stored run's table. Nothing is inferred anew, so the run goes on meaning what it did."""
-    description = replace(kept.description)
+    description = copy.deepcopy(kept.description)
     own = encode.read(description, encode.own_table(description, path), labelled=True)
     assert own.y is not None
     data = with_test_file(path.name, description, (own.x, own.y), test_path, kept.cut(len(own.y), held_out))
-    about = report.columns(description, own.x[has_target(own.y)], {})
+    about = report.columns(encode.columns_of(description), own.x[has_target(own.y)], {})
     return replace(
         data,
         report=[
             *about,
             "read and split as the run's data.json and splits.npz say",
-            *summary.of_target(data, ", ".join(description.targets), inferred=False),
+            *data.summary(listing(description.target.names, 6), inferred=False),
         ],
     )
 
@@ -133,35 +135,6 @@ def with_test_file(name: str, description: Description, own: Arrays, test_path: 
 
 def as_list(names: str | Sequence[str] | None) -> list[str]:
     return [names] if isinstance(names, str) else list(names or ())
-
-
-def read_target(reader: Reader, names: list[str], task: str | None) -> tuple[Column | None, list[str], np.ndarray]:
-    """For classes: their column, their names, and each row's index or -1. Else (rows, targets), NaN if missing."""
-    name, kind = names[0], reader.infer(names[0])
-    if kind == EMPTY:
-        raise Mistake(f"the target column '{name}' of {reader.sheet.name} is empty.")
-    if len(names) > 1 and task == "classification":
-        raise Mistake(
-            "data.target names several columns, which works for quantities alone. Give one column of classes."
-        )
-    if len(names) > 1 or task == REGRESSION:
-        return None, [], np.stack([reader.numbers(name) for name in names], 1)
-    if task is None and kind == "number":
-        values = reader.numbers(name)
-        if not is_whole(values) or len(np.unique(values[~np.isnan(values)])) > FEW:
-            return None, [], np.stack([values], 1)
-    if task is None and kind in ("date", "time"):
-        raise Mistake(f"the target '{name}' holds {kind}s. Turn it into a number, such as days from some start.")
-    column, codes, spellings = reader.label_column(name)
-    classes, column.levels = spellings[1:], column.levels[1:]  # without the level for missing cells
-    if len(classes) < 2:
-        raise Mistake(f"the target '{name}' has the one value '{classes[0]}', so there is nothing to learn.")
-    if len(classes) > min(MAX_CLASSES, max(FEW, len(codes) / 2)):
-        raise Mistake(
-            f"the target '{name}' has {len(classes):,} classes in {len(codes):,} rows; at most {MAX_CLASSES:,}, and "
-            "half as many as rows, are allowed. Is it the right column? For a quantity, set data.task=regression."
-        )
-    return column, classes, codes - 1
 
 
 def read_features(

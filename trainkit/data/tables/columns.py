@@ -11,10 +11,10 @@ from typing import TypeVar
 import numpy as np
 import pyarrow.compute as pc
 
-from trainkit.data.description import FEW
 from trainkit.data.tables import dates, labels
 from trainkit.data.tables.cells import GAP_SPELLINGS, Cells
 from trainkit.data.tables.sheet import Reading, Sheet, tidy
+from trainkit.data.targets import FEW
 from trainkit.errors import Mistake, Problems, listing
 from trainkit.processes import usable_cores
 

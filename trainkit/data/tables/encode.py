@@ -10,26 +10,32 @@ import pyarrow.compute as pc
 
 from trainkit.data.dataset import Inputs, has_target
 from trainkit.data.description import Description
-from trainkit.data.tables import report
+from trainkit.data.fields import Columns
+from trainkit.data.tables import report, target
 from trainkit.data.tables.cells import is_whole
 from trainkit.data.tables.columns import LABELS, Column, Reader, by_rows, side_by_side
 from trainkit.data.tables.files import from_memory, read_file
 from trainkit.data.tables.sheet import Expected, Reading
-from trainkit.errors import Mistake, listing
+from trainkit.errors import Mistake
+
+
+def columns_of(description: Description) -> Columns:
+    assert isinstance(description.inputs, Columns)
+    return description.inputs
 
 
 def encode(description: Description, source: Any, labelled: bool) -> Inputs:
     """`source` is a path or a table in memory. Its columns may be in any order, and there may be more."""
     stored, reading = description.reading, _reading(description)
     if isinstance(source, Path):
-        labels = {level.casefold() for column in description.columns for level in column["levels"]}
-        labels |= set(map(str.casefold, description.classes))
-        names = [column["name"] for column in description.columns]
+        labels = {level.casefold() for column in columns_of(description).columns for level in column["levels"]}
+        labels |= set(map(str.casefold, description.target.classes))
+        names = [column["name"] for column in columns_of(description).columns]
         sheet = read_file(source, reading, Expected(names, stored["header_rows"], labels))
     else:
         sheet = from_memory(source, reading)
     # With no header in either file, one that is short of just the targets is taken to lack them.
-    others = [name for name in stored["names"] if name not in description.targets]
+    others = [name for name in stored["names"] if name not in description.target.names]
     if not sheet.header_rows and not stored["header_rows"] and len(others) == len(sheet.columns):
         sheet.columns = dict(zip(others, sheet.columns.values()))
     sheet.trained_on, (separator, habit) = set(stored["names"]), stored["habit"]
@@ -39,7 +45,7 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
 def own_table(description: Description, path: Path) -> Reader:
     """The run's own file, opened just as it was the first time."""
     reading = replace(_reading(description), header=description.reading["header_rows"])
-    return Reader(read_file(path, reading, Expected(description.targets)), reading)
+    return Reader(read_file(path, reading, Expected(description.target.names)), reading)
 
 
 def _reading(description: Description) -> Reading:
@@ -47,7 +53,7 @@ def _reading(description: Description) -> Reading:
 
 
 def read(description: Description, reader: Reader, labelled: bool) -> Inputs:
-    sheet, columns = reader.sheet, [Column(**column) for column in description.columns]
+    sheet, columns = reader.sheet, [Column(**column) for column in columns_of(description).columns]
     if not len(sheet.lines):
         raise Mistake(f"{sheet.name} has no rows.")
 
@@ -57,7 +63,7 @@ def read(description: Description, reader: Reader, labelled: bool) -> Inputs:
 
     found = side_by_side(values, columns)
     _refuse_other_percentages(description, reader, columns, found)
-    result = Inputs(by_rows([each for inputs in found for each in inputs], description.raw_dtype))
+    result = Inputs(by_rows([each for inputs in found for each in inputs], description.inputs.raw_dtype))
     result.notes = [*sheet.notes, *sorted(reader.notes.values())]
     for column, (codes, *_) in zip(columns, found):
         if column.type in LABELS and (unseen := int(np.sum(codes < 0))):
@@ -65,8 +71,8 @@ def read(description: Description, reader: Reader, labelled: bool) -> Inputs:
                 f"{column.name}: {unseen:,} of {len(codes):,} rows have a value that training did not see"
             )
     if labelled:
-        names = [sheet.require(name, "the target") for name in description.targets]
-        result.y = _targets(description, reader, names)
+        names = [sheet.require(name, "the target") for name in description.target.names]
+        result.y = target.read(reader, names, description.target, description.reading["target"])
         if not has_target(result.y).any():
             raise Mistake(f"{sheet.name} has no row with a target.")
         result.notes += report.dropped(reader, names[0], result.y)
@@ -83,7 +89,7 @@ def _refuse_other_percentages(
 ) -> None:
     """79% is read as 79 from text, but a spreadsheet stores it as 0.79."""
     inputs = ((column, values) for column, each in zip(columns, found) for values in each)
-    for (column, values), center, scale in zip(inputs, description.center, description.scale):
+    for (column, values), center, scale in zip(inputs, description.inputs.center, description.inputs.scale):
         name, usual = reader.sheet.require(column.name), abs(center) + scale
         if column.type == "number" and (column.percent or usual < 1.5):
             percent, largest = reader.cells[name].percent, np.fmax.reduce(np.abs(values), initial=0)
@@ -94,18 +100,3 @@ def _refuse_other_percentages(
                     f"column '{name}' of {reader.sheet.name} holds {ours}, but the run was trained on {theirs}: "
                     "79% is read as 79 from text, and as 0.79 from a workbook. Write it as it was for training."
                 )
-
-
-def _targets(description: Description, reader: Reader, names: list[str]) -> np.ndarray:
-    if not description.classes:
-        return np.stack([reader.numbers(name) for name in names], 1)
-    column = Column(**description.reading["target"])
-    column.levels = ["", *column.levels]
-    codes = reader.codes(column, names[0])
-    if len(unknown := np.flatnonzero(codes < 0)):
-        label = str(reader.sheet.columns[names[0]][int(unknown[0])]).strip()
-        raise Mistake(
-            f"{reader.sheet.where(unknown[0])}: the label '{label}' is not one of the classes "
-            f"({listing(description.classes)}). Rename it, or remove such rows ({len(unknown):,} in all)."
-        )
-    return codes - 1

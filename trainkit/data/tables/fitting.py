@@ -4,8 +4,9 @@ from dataclasses import asdict, replace
 
 import numpy as np
 
-from trainkit.data.description import Description
-from trainkit.data.preprocess import needs_double, soft_clip
+from trainkit.data.fields import Columns
+from trainkit.data.fields.columns import soft_clip
+from trainkit.data.fields.scaling import needs_double
 from trainkit.data.tables.columns import LABELS, Column, by_rows
 from trainkit.data.tables.labels import find_levels, label_key
 
@@ -15,13 +16,13 @@ QUANTILES = 33
 
 
 def fit(
-    description: Description,
+    inputs: Columns,
     columns: list[Column],
     values: dict[str, np.ndarray],
     train: np.ndarray,
     left_out: dict[str, str],
 ) -> np.ndarray:
-    """Fills in `description` from the `train` rows, and returns every row in its raw form."""
+    """Fills in `inputs` from the `train` rows, and returns every row in its raw form."""
     raw: list[np.ndarray] = []
     for column in sorted(columns, key=lambda column: column.type in LABELS):
         if column.type in LABELS:
@@ -34,21 +35,21 @@ def fit(
                 if "NA" in column.kept and "" not in column.levels:  # pandas turns it into a gap
                     column.aliases = {"": label_key("NA", column.type, column.exact)}
                 raw.append(np.array(find_levels(labels, column.levels, column.aliases))[codes])
-                description.levels.append(len(seen))
+                inputs.levels.append(len(seen))
         else:
-            varying = [name for name in column.inputs if fit_numbers(description, values[name], train)]
+            varying = [name for name in column.inputs if fit_numbers(inputs, values[name], train)]
             raw += [values.pop(name) for name in varying]
             column = replace(column, parts=[part for part in column.parts if f"{column.name}.{part}" in varying])
         if varying:
-            description.columns.append(asdict(column))
+            inputs.columns.append(asdict(column))
         else:
             left_out[column.name] = "constant"
-    description.raw_shape = [len(raw)]
-    description.raw_dtype = "float64" if needs_double(description.center, description.scale) else "float32"
-    return by_rows(raw, description.raw_dtype)
+    inputs.raw_shape = [len(raw)]
+    inputs.raw_dtype = "float64" if needs_double(inputs.center, inputs.scale) else "float32"
+    return by_rows(raw, inputs.raw_dtype)
 
 
-def fit_numbers(description: Description, values: np.ndarray, train: np.ndarray) -> bool:
+def fit_numbers(inputs: Columns, values: np.ndarray, train: np.ndarray) -> bool:
     """Adds one input's median and robust spread, unless it is constant. A gap is filled with that median."""
     has_gaps = bool(np.isnan(values)[train].any())
     sample = values[train[:: len(train) // FIT_ROWS + 1]]
@@ -60,10 +61,10 @@ def fit_numbers(description: Description, values: np.ndarray, train: np.ndarray)
     low, middle, high = np.quantile(sample, [0.25, 0.5, 0.75])
     scale = float(high - low or sample.std() or 1)
     if has_gaps:
-        description.gaps.append(len(description.center))
-    description.center.append(float(middle))
-    description.scale.append(scale)
+        inputs.gaps.append(len(inputs.center))
+    inputs.center.append(float(middle))
+    inputs.scale.append(scale)
     # Of the distinct values: in a column that is mostly 0, the thresholds belong among the rest.
     quantiles = np.quantile(np.unique(sample), np.linspace(0, 1, QUANTILES))
-    description.quantiles.append(soft_clip(np.clip((quantiles - middle) / scale, -1e6, 1e6)).round(5).tolist())
+    inputs.quantiles.append(soft_clip(np.clip((quantiles - middle) / scale, -1e6, 1e6)).round(5).tolist())
     return True

@@ -5,10 +5,10 @@ import re
 import numpy as np
 import pyarrow.compute as pc
 
-from trainkit.data.description import FEW
 from trainkit.data.tables.cells import Cells, is_whole
 from trainkit.data.tables.columns import Column
 from trainkit.data.tables.sheet import Sheet
+from trainkit.data.targets import FEW
 
 ID, FREE_TEXT, CATEGORY = "id", "free text", "category"
 ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uuid|guid|index|rowid|row ?number|serial)$|[a-z](Id|ID)$|^(?i:id)[^a-zA-Z]")

@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow.compute as pc
 
 from trainkit.data.dataset import has_target
-from trainkit.data.description import Description
+from trainkit.data.fields import Columns, Target
 from trainkit.data.tables import ids
 from trainkit.data.tables.cells import GAP_SPELLINGS
 from trainkit.data.tables.columns import LABELS, Column, Reader
@@ -48,19 +48,19 @@ def repeated_ids(reader: Reader, names: list[str], observations: int) -> list[st
     return []
 
 
-def _owners(description: Description) -> list[Column]:
+def _owners(inputs: Columns) -> list[Column]:
     """The column behind each raw input."""
-    return [column for stored in description.columns for column in [Column(**stored)] for _ in column.inputs]
+    return [column for stored in inputs.columns for column in [Column(**stored)] for _ in column.inputs]
 
 
-def columns(description: Description, x: np.ndarray, reasons: dict[str, str]) -> list[str]:
-    kinds = Counter(column["type"] for column in description.columns)
+def columns(inputs: Columns, x: np.ndarray, reasons: dict[str, str]) -> list[str]:
+    kinds = Counter(column["type"] for column in inputs.columns)
     lines = [f"{len(x):,} rows, {counted(kinds.total(), 'feature')}"]
     for kind in (kind for kind in PLURALS if kinds[kind]):
-        names = listing((column["name"] for column in description.columns if column["type"] == kind), 8)
+        names = listing((column["name"] for column in inputs.columns if column["type"] == kind), 8)
         lines.append(f"{kinds[kind]:,} {PLURALS[kind] if kinds[kind] > 1 else kind}: {names}")
     gaps, empty = {}, np.isnan(x).sum(0)
-    for index, column in enumerate(_owners(description)):
+    for index, column in enumerate(_owners(inputs)):
         count = np.sum(x[:, index] == column.levels.index("")) if "" in column.levels else empty[index]
         if count:
             gaps[column.name] = count
@@ -69,13 +69,13 @@ def columns(description: Description, x: np.ndarray, reasons: dict[str, str]) ->
     return lines + [left_out(reasons)] * bool(reasons)
 
 
-def suspicions(description: Description, x: np.ndarray, y: np.ndarray, train: np.ndarray) -> list[str]:
+def suspicions(inputs: Columns, target: Target, x: np.ndarray, y: np.ndarray, train: np.ndarray) -> list[str]:
     """Likely codes for missing values, and columns that give the target away. What to do is the user's decision."""
     rows = np.random.default_rng(0).permutation(train)[:SAMPLE_ROWS]
-    x, y, owners = x[rows, :MOST_INPUTS].astype(np.float64), y[rows], _owners(description)[:MOST_INPUTS]
+    x, y, owners = x[rows, :MOST_INPUTS].astype(np.float64), y[rows], _owners(inputs)[:MOST_INPUTS]
     numbers = {column.name: values for column, values in zip(owners, x.T) if column.type == "number"}
     codes: dict[float, list[str]] = {}
-    for name, values in (numbers | ({} if description.classes else dict(zip(description.targets, y.T)))).items():
+    for name, values in (numbers | ({} if target.classes else dict(zip(target.names, y.T)))).items():
         if (code := _missing_code(values[~np.isnan(values)])) is not None:
             codes.setdefault(code, []).append(name)
     lines = [
@@ -83,7 +83,7 @@ def suspicions(description: Description, x: np.ndarray, y: np.ndarray, train: np
         for code, names in codes.items()
     ]
     leaks = [column.name for column, values in zip(owners, x.T) if len(y) >= 40 and _gives_away(column, values, y)]
-    if not leaks and not description.classes and len(y) > 5 * len(numbers) > 0:
+    if not leaks and not target.classes and len(y) > 5 * len(numbers) > 0:
         leaks = _adds_up(numbers, y[:, 0])
     if leaks := list(dict.fromkeys(leaks)):
         verb = "gives" if len(leaks) == 1 else "give"

@@ -1,0 +1,25 @@
+"""One input or target: it fits itself, stores itself, reads raw values and gives its module."""
+
+from trainkit.data.fields.anything import Anything, Unread
+from trainkit.data.fields.array import Array, Image
+from trainkit.data.fields.classes import Classes
+from trainkit.data.fields.columns import Columns
+from trainkit.data.fields.field import Field, Input, Target
+from trainkit.data.fields.labels import Labels
+from trainkit.data.fields.positions import Positions
+from trainkit.data.fields.quantity import Quantity
+
+__all__ = [
+    "Anything",
+    "Array",
+    "Classes",
+    "Columns",
+    "Field",
+    "Image",
+    "Input",
+    "Labels",
+    "Positions",
+    "Quantity",
+    "Target",
+    "Unread",
+]

@@ -1,0 +1,35 @@
+"""The only door to engines/fast. Without that package, everything trains on the plain path."""
+
+import importlib
+import importlib.util
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from trainkit.engines.eager import Engine
+from trainkit.engines.work import Work
+from trainkit.tasks import Task
+
+
+def _fast(wanted: bool) -> ModuleType | None:
+    name = "trainkit.engines.fast"
+    return importlib.import_module(name) if wanted and importlib.util.find_spec(name) else None
+
+
+def choose(work: Work, cores: int) -> dict[str, Any]:
+    """Which speed-ups a run uses, and on how many threads."""
+    return fast.choose(work, cores) if (fast := _fast(work.fast)) else {"threads": cores}
+
+
+def speed_up(engine: Engine, note: Callable[[str], None]) -> None:
+    if engine.work.compile:
+        engine.step.forward = torch.compile(engine.work.task.model)
+    if fast := _fast(engine.work.fast):
+        fast.speed_up(engine, note)
+
+
+def for_predicting(task: Task, rows: int, wanted: bool) -> Callable[..., Any]:
+    """The model, or a speed-up in its place."""
+    return fast.for_predicting(task, rows) if (fast := _fast(wanted)) else task.model

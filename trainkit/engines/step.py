@@ -1,0 +1,104 @@
+"""The optimizer step. Every path, plain or fast, runs this one."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils import clip_grad_norm_, clip_grad_value_, get_total_norm
+from torch.optim import Optimizer
+
+from trainkit.data.batches import Batch
+from trainkit.engines.work import Work
+from trainkit.errors import Mistake
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    """Whether it evaluates the loss by itself, many times a step, as LBFGS does."""
+    closure = inspect.signature(type(optimizer).step).parameters.get("closure")
+    return closure is not None and closure.default is closure.empty
+
+
+class Step:
+    def __init__(self, work: Work, optimizer: Optimizer) -> None:
+        self.task, self.optimizer, self.ranks = work.task, optimizer, work.ranks
+        self.clip_norm, self.clip_value = work.clip_norm, work.clip_value
+        self.parameters = [p for group in optimizer.param_groups for p in group["params"]]
+        self.scaler = torch.amp.GradScaler(self.task.device.type) if self.task.low == torch.float16 else None
+        self.needs_closure = needs_closure(optimizer)
+        # Of the last step.
+        self.unclipped_norm: Tensor | None = None
+        self.parts: dict[str, Tensor] = {}  # what the task reports besides its loss, and the mean `weight` of a row
+        # The joints at which Lightning's hooks and the speed-ups come in.
+        self.forward: Callable[..., Any] = self.task.model
+        self.backward: Callable[[Tensor], object] = Tensor.backward
+        self.update: Callable[[], object] = optimizer.step
+        self.notify: Callable[[str], None] = lambda hook: None
+
+    def __call__(self, batches: Sequence[Batch]) -> Tensor:
+        """Trains on `batches` as on one, and returns their loss. Nothing here waits for the device."""
+        if self.needs_closure:
+            return self.optimizer.step(lambda: self.gradients(batches))  # type: ignore[arg-type, return-value]
+        loss = self.gradients(batches)
+        if self.scaler:
+            self.scaler.step(self.optimizer)
+            self.scaler.update()
+        else:
+            self.update()
+        return loss
+
+    def gradients(self, batches: Sequence[Batch]) -> Tensor:
+        self.notify("on_before_zero_grad")
+        for parameter in self.parameters:  # zero_grad, without the profiler span that costs more than it does
+            parameter.grad = None
+        if len(batches) == 1 and self.ranks.world == 1:
+            loss, weight, parts = self.task.loss(batches[0], self.forward)
+            if weight is not None and self.task.may_weigh_nothing:
+                loss = loss * (weight > 0)
+            self._backward(loss)
+            loss, weight = loss.detach(), None if weight is None or self.task.IN_ROWS else weight / batches[0].rows
+        else:
+            loss, weight, parts = self._in_parts(batches)
+        if not self.task.IN_ROWS:
+            self.parts = {**parts} if weight is None else {**parts, "weight": weight}
+        if self.scaler:
+            self.scaler.unscale_(self.optimizer)
+        self.notify("on_before_optimizer_step")
+        if self.clip_value is not None:
+            clip_grad_value_(self.parameters, self.clip_value)
+        if self.clip_norm is not None:
+            self.unclipped_norm = clip_grad_norm_(self.parameters, self.clip_norm)
+        return loss
+
+    def _backward(self, loss: Tensor) -> None:
+        self.backward(self.scaler.scale(loss) if self.scaler else loss)
+
+    def _in_parts(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor | None, dict[str, Tensor]]:
+        """As one large batch over all ranks. What a mean is over is known only afterwards, so it is divided then."""
+        totals: dict[str, Any] = {}
+        weights = []
+        for batch in batches:
+            loss, weight, parts = self.task.loss(batch, self.forward)
+            share: Any = batch.share if weight is None else (weight + (weight == 0)) * (batch.share / batch.rows)
+            self._backward(loss := loss * share)
+            weights += [] if weight is None else [weight * (batch.share / batch.rows)]
+            for name, value in {"loss": loss.detach(), **{name: part * share for name, part in parts.items()}}.items():
+                totals[name] = totals.get(name, 0) + value
+        if not weights:
+            return totals.pop("loss"), None, totals
+        if len(weights) < len(batches):
+            raise Mistake("compute_loss gives a 'weight' for some batches only. Give one for all, or for none.")
+        for_a_row = self.ranks.mean(torch.stack(weights).sum())
+        factor = torch.where(for_a_row > 0, 1 / for_a_row, 0)
+        for parameter in self.parameters:
+            if parameter.grad is not None:
+                parameter.grad.mul_(factor)
+        totals = {name: value * factor for name, value in totals.items()}
+        return totals.pop("loss"), for_a_row, totals
+
+    def gradient_norm(self) -> float:
+        """The last step's, before it was clipped by norm."""
+        if self.unclipped_norm is not None:
+            return float(self.unclipped_norm)
+        return float(get_total_norm([p.grad for p in self.parameters if p.grad is not None]))

@@ -1,0 +1,56 @@
+"""The model and its task, built from a config. Using a stored run needs these alone, and so imports no Lightning."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainkit import devices
+from trainkit.config.gate import foreign_targets
+from trainkit.config.sources import option_of
+from trainkit.config.targets import as_callable, instantiate, refusals
+from trainkit.config.tree import Config
+from trainkit.data.description import UNKNOWN, Description
+from trainkit.errors import Mistake, Problems
+from trainkit.tasks import AnyOutput, OwnLoss, OwnSteps, Task, Terms
+
+
+def label(config: Config, group: str) -> str:
+    """A component's short name."""
+    if group not in config.values:
+        return "compute_loss" if config["compute_loss"] and group == "loss" else "own"
+    target = config[group]["_target_"]
+    return option_of(group, target) or target.rpartition(".")[2]
+
+
+def build_model(config: Config, description: Description, device: torch.device) -> nn.Module:
+    with refusals(f"model '{label(config, 'model')}'"):
+        model = instantiate(config["model"], description.sizes())
+    if not isinstance(model, nn.Module):
+        raise Mistake(f"model._target_ must give an nn.Module, but gives a {type(model).__name__}.")
+    return model.to(devices.weight_dtype(str(config["precision"]))).to(device)
+
+
+def build_task(
+    config: Config, model: nn.Module, description: Description, device: torch.device, batch_size: int
+) -> Task:
+    precision, name, problems = str(config["precision"]), label(config, "loss"), Problems()
+    metrics, criterion = {}, None
+    for key, node in config["metrics"].items():
+        with problems.collect(), refusals(f"metrics.{key}"):
+            metrics[key] = as_callable(node)
+    with problems.collect(), refusals(f"loss '{name}'"):
+        if node := config["compute_loss"] or _with_tensors(config.values.get("loss", {}), precision):
+            criterion = as_callable(node, description.sizes())
+    problems.report()
+    own_code, scaling = bool(foreign_targets(config.values)), config["data"].get("scale_target", "auto")
+    terms = Terms(name, precision, device, batch_size, config.has_own("model"), own_code, scaling, metrics)
+    if config.has_own_module or config["compute_loss"]:
+        return (OwnSteps if config.has_own_module else OwnLoss)(model, criterion, description, terms)
+    kind = AnyOutput if description.output == UNKNOWN else Task.BY_TARGET[type(description.target)]
+    return kind(model, criterion, description, terms)
+
+
+def _with_tensors(node: dict[str, Any], precision: str) -> dict[str, Any]:
+    weights = (key for key, value in node.items() if key.endswith("weight") and isinstance(value, list))
+    return node | {key: torch.tensor(node[key], dtype=devices.weight_dtype(precision)) for key in weights}

@@ -1,0 +1,153 @@
+"""One class for each row."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainkit.data.dataset import Pair, Split
+from trainkit.data.description import Description
+from trainkit.data.fields import Classes
+from trainkit.errors import Mistake
+from trainkit.tasks import class_weights
+from trainkit.tasks.tally import Tally
+from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Loss, Task, gathered
+
+MISTAKES = 16
+
+
+class Classification(Task, target=Classes):
+    DEFAULT_LOSS = "cross_entropy"
+
+    def settle(self) -> None:
+        loss, width = self.criterion, self.target.width
+        self.one_hot = isinstance(loss, DISTANCES + PER_CLASS)
+        class_weights.check_length(loss, width)
+        other_form = self.target.are_indices and (self.target.shape or "float" in str(self.target.dtype))
+        self.as_given = bool(
+            self.own_loss and self.terms.own_model and other_form and self.terms.scale_target is not True
+        )
+        self.class_weights = None if self.as_given else class_weights.find(loss, width, self.target.ignored)
+        self.may_weigh_nothing = bool(self.class_weights and self.class_weights.have_zeros(self.target.ignored))
+        if self.target.ignored is not None and self.one_hot:
+            raise Mistake(f"loss '{self.terms.loss_name}' cannot leave out the label {self.target.ignored}.")
+
+    @classmethod
+    def fitted(cls, description: Description, output: Any, y: Tensor, model: nn.Module) -> Description | None:
+        """A model may have scores for indices that no row has, as one with a vocabulary does."""
+        target = description.target
+        if not isinstance(output, Tensor) or output.shape[:1] != y.shape:
+            return None
+        width = output.numel() // len(y)
+        if width == target.width or (width, target.width) == (1, 2):
+            return description
+        indices = description.source in ("arrays", "custom") and all(map(str.isdecimal, target.classes))
+        if indices and output.ndim == 2 and width > max(map(int, target.classes)):
+            return replace(description, target=replace(target, classes=list(map(str, range(width)))))
+        return None
+
+    def shaped(self, output: Tensor, rows: int) -> Tensor:
+        if output.shape == (rows, self.target.width):
+            return output
+        if (
+            self.target.width == 2
+            and output.shape in [(rows,), (rows, 1)]
+            and not isinstance(self.criterion, DISTANCES)
+        ):
+            # One score for the second class, as binary models usually give.
+            output, symmetric = output.reshape(rows, 1), isinstance(self.criterion, PER_CLASS)
+            if self.gives_probabilities and not isinstance(self.criterion, (*OVER_CLASSES, nn.BCEWithLogitsLoss)):
+                return torch.cat([1 - output, output], 1) if symmetric else torch.cat([1 - output, output], 1).log()
+            if not isinstance(self.criterion, OVER_CLASSES):
+                return torch.cat([-output if symmetric else torch.zeros_like(output), output], 1)
+        raise self.misfit(output, rows, "a score for each class,", "regression")
+
+    def arguments(self, output: Tensor, y: Tensor) -> Pair:
+        if self.own_loss:
+            if self.as_given or (output.numel() == len(y) and self.target.dtype and self.target.are_indices):
+                return output.to(self.dtype), self.target.as_given(y, self.dtype)
+            return output.to(self.dtype), y.to(self.dtype).view(output.shape) if output.numel() == len(y) else y
+        output = self.shaped(output, len(y)).to(self.dtype)
+        if self.one_hot:
+            return output, torch.zeros_like(output).scatter_(1, y[:, None], 1)
+        # This leaves log-probabilities as they are, so either kind of model works.
+        return output.log_softmax(1) if isinstance(self.criterion, nn.NLLLoss) else output, y
+
+    def measure(self, output: Tensor, y: Tensor) -> Loss:
+        output, y = self.arguments(output, y)
+        if not self.class_weights:
+            return Loss(self.criterion(output, y))
+        return Loss(*self.class_weights.measure(self.criterion, output, y, self.may_weigh_nothing))
+
+    def answer(self, output: Tensor) -> Tensor:
+        if not self.one_hot:
+            return output.softmax(1)
+        if isinstance(self.criterion, nn.BCEWithLogitsLoss):
+            return F.logsigmoid(output).softmax(1)
+        # These outputs aim at 0 and 1 but may stray below 0. The smooth floor keeps their order.
+        shares = (output + (output.square() + 1e-4).sqrt()).clamp(min=1e-30)
+        return shares / shares.sum(1, keepdim=True)
+
+    def metric_names(self) -> list[str]:
+        count = self.target.width
+        return ["loss", "accuracy", *["top5"] * (count > 5), "f1", *["auroc"] * (count == 2), "log_loss"]
+
+    def count(self, tally: Tally, output: Tensor, y: Tensor) -> None:
+        count, y = self.target.width, y.cpu()
+        counted = slice(None) if self.target.ignored is None else y != self.target.ignored
+        guess, y = output.argmax(1).cpu()[counted], y[counted]
+        tally.add_mean("accuracy", (guess == y).sum(), len(y))
+        if count > 5:
+            tally.add_mean("top5", (output.topk(5).indices.cpu()[counted] == y[:, None]).sum(), len(y))
+        tally.add("classes", torch.stack([torch.bincount(v, minlength=count) for v in (y[guess == y], guess, y)]))
+        if count == 2 or tally.monitored == "log_loss":  # else it would mostly repeat the loss
+            answer = self.answer(output.cpu().double())[counted]
+            if count == 2:
+                tally.add("ranked", [torch.stack([answer[:, 1], y])])
+            if tally.monitored == "log_loss":
+                tally.add_mean("log_loss", -answer.gather(1, y[:, None]).clamp(min=1e-15).log().sum(), len(y))
+
+    def scores(self, tally: Tally) -> dict[str, float]:
+        # Macro F1 over the classes that occur or are guessed. torchmetrics would build a classes x classes matrix.
+        hits, guessed, true = tally.sums["classes"].double()
+        scores = {"f1": float((2 * hits / (guessed + true)).nanmean())}
+        return scores | ({"auroc": _auroc(*torch.cat(tally.sums["ranked"], 1))} if "ranked" in tally.sums else {})
+
+    def usual_monitor(self, train: Split, weighted: bool) -> str:
+        """Accuracy is blind to a rare class, and to class weights: an epoch that never predicts it may score best."""
+        counts = self.target.counts(train.targets)
+        rare = 2 * counts.min() * len(counts) < counts.sum()
+        return "loss" if weighted or rare or self.description.source == "table" else "accuracy"
+
+    def figures(self, split: Split) -> dict[str, Any]:
+        from trainkit.tasks import pictures
+
+        def reduced(answers: Tensor, y: Tensor) -> Tensor:
+            truth = answers.gather(1, y.clamp(0, self.target.width - 1)[:, None])[:, 0]
+            return torch.stack([*answers.max(1), y, truth], 1)
+
+        sureness, guess, y, truth = gathered((reduced(*pair) for pair in self.answers(split)), len(split)).T
+        guess, y, classes = guess.long(), y.long(), self.target.classes
+        counted = (y >= 0) & (y < len(classes))
+        figures = {"confusion_matrix": pictures.confusion(guess[counted], y[counted], classes)}
+        worst = [row for row in truth.masked_fill(~counted, 2).argsort()[:MISTAKES].tolist() if counted[row]]
+        guesses = {row: (classes[y[row]], classes[guess[row]]) for row in worst if guess[row] != y[row]}
+        if guesses and self.description.inputs.IS_IMAGE:
+            images = next(split.read([torch.tensor(list(guesses))]))[0]
+            return figures | {"worst_mistakes": pictures.gallery(images, list(guesses.values()))}
+        lines = [
+            f"row {int(split.rows[row]) + 1}: {true} taken for {guess} (p = {sureness[row]:.2f})"
+            for row, (true, guess) in guesses.items()
+        ]
+        return figures | ({"worst_mistakes": "\n".join(lines)} if lines else {})
+
+
+def _auroc(scores: Tensor, y: Tensor) -> float:
+    """How often a positive row outranks a negative one."""
+    negatives, positives = scores[y == 0].sort().values, scores[y == 1]
+    if not len(negatives) or not len(positives):
+        return 0.5
+    below, not_above = (torch.searchsorted(negatives, positives, side=side) for side in ("left", "right"))
+    return float((below + not_above).double().mean() / (2 * len(negatives)))

@@ -1,0 +1,132 @@
+"""One or more numbers for each row."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainkit.data.dataset import Pair, Split
+from trainkit.data.fields import Quantity
+from trainkit.data.fields.scaling import needs_double
+from trainkit.tasks.tally import Tally
+from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Task, called, gathered
+
+MOST_DRAWN = 5000
+
+
+class Regression(Task, target=Quantity):
+    DEFAULT_LOSS, COMPARABLE = "mse", "rmse"
+
+    def settle(self) -> None:
+        target, terms, loss = self.target, self.terms, self.criterion
+        shares = bool(target.span) and 0 <= target.span[0] <= target.span[1] <= 1
+        if isinstance(loss, OVER_CLASSES) or (isinstance(loss, PER_CLASS) and not shares):
+            raise self.refuse_loss("a quantity", "Use loss=mse, l1 or huber, or set data.task=classification.")
+        self.own_loss = type(loss) not in DISTANCES + PER_CLASS
+        prepared = self.description.source == "custom" or (
+            self.description.source == "arrays" and target.near_unit_scale
+        )
+        auto, scalable = terms.scale_target == "auto", bool(target.center) and not isinstance(loss, PER_CLASS)
+        wanted = not self.own_loss and not (terms.own_model and prepared) if auto else terms.scale_target
+        self.scales_target = scalable and bool(wanted)
+        # A built-in model starts with outputs near 0, and would take long to reach the target's units by itself.
+        self.scales_output = scalable and auto and self.own_loss and not terms.own_model
+        scaled = self.scales_target or self.scales_output
+        self.needs_double = scaled and needs_double(target.center, target.scale)
+        # In float64 and on the CPU, whatever the device: targets can be large numbers that differ little.
+        self.center = torch.tensor(target.center if scaled else 0, dtype=torch.float64)
+        self.scale = torch.tensor(target.scale if scaled else 1, dtype=torch.float64)
+        self.units = [each.to(self.device, self.dtype) for each in (self.center, self.scale)]
+        self.reshapes: bool | None = None
+
+    @property
+    def row_shape(self) -> list[int]:
+        return self.target.shape
+
+    def encode(self, y: Tensor) -> Tensor:
+        if self.scales_target:
+            return ((y - self.center.to(y.device)) / self.scale.to(y.device)).to(self.dtype)
+        return self.target.as_given(y, self.dtype) if self.own_loss else y.to(self.dtype)
+
+    def arguments(self, output: Tensor, y: Tensor) -> Pair:
+        if self.scales_target or not self.own_loss:
+            return super().arguments(output, y)
+        output = output.to(self.dtype)
+        if self.scales_output:
+            output = self.shaped(output, len(y)) * self.units[1] + self.units[0]
+        if output.shape != y.shape and self.reshapes is None:
+            self.reshapes = not self.terms.own_model or self._would_broadcast(output, y)
+        return output.reshape(y.shape) if self.reshapes else output, y
+
+    @torch.no_grad()
+    def _would_broadcast(self, output: Tensor, y: Tensor) -> bool:
+        """Whether the user's loss takes (rows, 1) against (rows,) as every row against every other, or not at all."""
+        rows = [torch.linspace(0.2, 0.8, 3 * self.target.width).to(y).view(3, *t.shape[1:]) for t in (output, y)]
+        try:
+            loss = copy.deepcopy(self.criterion)
+            return bool(torch.isclose(loss(*rows), loss(rows[0], rows[1].flip(0))))
+        except (RuntimeError, ValueError):
+            return True
+
+    def answer(self, output: Tensor) -> Tensor:
+        if isinstance(self.criterion, nn.BCEWithLogitsLoss):
+            return output.sigmoid()
+        return output * self.scale.to(output.dtype) + self.center.to(output.dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        output = self.shaped(called(self.model, self.preprocess(x)), x.shape[0])
+        return self.answer(output.double() if self.needs_double else output)
+
+    def tolerance(self, answers: Tensor) -> Tensor:
+        return self.scale + (answers - self.center).abs()
+
+    def metric_names(self) -> list[str]:
+        return ["loss", "rmse", "mae", "r2"]
+
+    def count(self, tally: Tally, output: Tensor, y: Tensor) -> None:
+        y = y.cpu()
+        error = self.answer(output.cpu().double()) - y
+        y = y - torch.tensor(self.target.center or 0, dtype=y.dtype)  # keeps the variance exact when the mean is huge
+        tally.add_mean("mae", error.abs().sum(), error.numel())
+        tally.add("moments", torch.stack([error.square().sum(0), y.sum(0), y.square().sum(0)]))
+        tally.add("rows", len(y))
+
+    def scores(self, tally: Tally) -> dict[str, float]:
+        moments, rows = tally.sums["moments"], tally.sums["rows"]
+        rmse = (moments[0].mean() / rows).sqrt()
+        if rows == 1:  # one sample, such as a curve: its values are the population
+            moments, rows = moments.sum(1, keepdim=True), moments.shape[1]
+        missed, total, squares = moments
+        spread = squares - total.square() / rows
+        r2 = torch.where(spread > 1e-12 * squares, 1 - missed / spread, (missed == 0).double())
+        return {"rmse": float(rmse), "r2": float(r2.mean())}
+
+    def for_metrics(self, output: Tensor, y: Tensor) -> Pair:
+        values = self.answer(self.shaped(output, len(y)).cpu().double())
+        shape = self.target.shape if self.target.width > 1 else []
+        return tuple(each.reshape(len(y), *shape).to(self.device, self.dtype) for each in (values, y))  # type: ignore[return-value]
+
+    def treatment(self) -> list[str]:
+        if self.scales_output:
+            return ["the model's output is brought to the target's units"]
+        return [
+            "targets standardised (data.scale_target=false changes that)" if self.scales_target else "targets unchanged"
+        ]
+
+    def figures(self, split: Split) -> dict[str, Any]:
+        from trainkit.tasks import pictures
+
+        shape = self.target.shape
+        if self.description.source == "curve":
+            answers, y = next(self.answers(split))
+            return {"fit": pictures.fit_of_curve(answers[0], y[0])}
+        if len(shape) in (2, 3) and min(shape[-2:]) > 4:
+            answers, y = next(self.answers(split))
+            images = {"true": y, "predicted": answers}
+            return {
+                "predicted_vs_true": pictures.strips({k: v.view(len(y), -1, *shape[-2:]) for k, v in images.items()})
+            }
+        pairs = gathered((torch.stack([a[:, :4], y[:, :4]], 1) for a, y in self.answers(split)), len(split))
+        pairs = pairs[:: max(1, len(pairs) // MOST_DRAWN)]
+        return {"predicted_vs_true": pictures.predicted_against_true(pairs[:, 0], pairs[:, 1], self.target.names[:4])}

@@ -1,0 +1,301 @@
+"""A model with its preprocessing and its loss: raw rows in; a loss, scores or answers out."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from trainkit import devices
+from trainkit.data.batches import Batch, Scoring
+from trainkit.data.dataset import Pair, Split
+from trainkit.data.description import PROBABILITIES, SCORES, UNKNOWN, Description
+from trainkit.data.fields import Target
+from trainkit.data.nested import moved
+from trainkit.errors import Mistake
+from trainkit.tasks.tally import Tally
+
+DISTANCES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
+PER_CLASS = (nn.BCEWithLogitsLoss, nn.BCELoss)
+OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+Forward = Callable[..., Any]  # the model, or a speed-up in its place
+
+
+class Loss(NamedTuple):
+    value: Tensor  # a mean over the batch's rows, or over `weight` things. If that is 0, it is their sum.
+    weight: Tensor | None = None
+    parts: Mapping[str, Tensor] = {}  # more such means, to report
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a task computes."""
+
+    loss_name: str = "loss"
+    precision: str = "32"
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    batch_size: int = 1  # the training batch, which is known to fit in memory
+    own_model: bool = False
+    own_code: bool = False  # whether any part is the user's, and so may draw on any random generator
+    scale_target: bool | str = "auto"
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # the user's
+
+
+class Task(nn.Module):
+    """Its `forward` is what an export computes. A subclass names the field that it is for."""
+
+    BY_TARGET: ClassVar[dict[type, type["Task"]]] = {}
+    DEFAULT_LOSS: ClassVar[str]  # an option in configs/loss
+    COMPARABLE: ClassVar[str | None] = "log_loss"  # what ranks runs whose losses differ
+    FLAT: ClassVar[bool] = True  # whether the output is (rows, width), as the speed-ups need
+    IN_ROWS: ClassVar[bool] = True  # whether the reported train/loss weighs each step by its rows
+    may_weigh_nothing = False  # whether a batch's weight may be 0 while its sum is not, as with label smoothing
+
+    def __init_subclass__(cls, target: type[Target] | None = None) -> None:
+        if target:
+            Task.BY_TARGET[target] = cls
+
+    def __init__(self, model: nn.Module, criterion: Any, description: Description, terms: Terms) -> None:
+        super().__init__()
+        self.description, self.terms, self.device = description, terms, terms.device
+        self.target: Any = description.target
+        self.dtype, self.low = devices.weight_dtype(terms.precision), devices.autocast_dtype(terms.precision)
+        self.model, self.criterion = model.to(self.device), criterion
+        if isinstance(criterion, nn.Module):
+            criterion.to(self.device, self.dtype)
+        # MPS has no float64, so its batches are prepared on the CPU.
+        self.home = torch.device("cpu") if self.device.type == "mps" else self.device
+        self.preprocess = description.inputs.module(self.dtype).to(self.home)
+        self.summed = getattr(criterion, "reduction", "mean") == "sum"
+        self.own_loss = not isinstance(criterion, DISTANCES + PER_CLASS + OVER_CLASSES)
+        self.gives_probabilities = description.output == PROBABILITIES or isinstance(criterion, nn.BCELoss)
+        # All that has weights to train and to store.
+        has_weights = isinstance(criterion, nn.Module) and bool(list(criterion.parameters()))
+        self.learned = nn.ModuleDict({"model": model} | ({"loss": criterion} if has_weights else {}))
+        self.settle()
+
+    # What a subclass says.
+
+    def settle(self) -> None:
+        """The rest of __init__. Raises Mistake for a loss that does not suit."""
+
+    @classmethod
+    def fitted(cls, description: Description, output: Any, y: Tensor, model: nn.Module) -> Description | None:
+        """`description` as a first batch through a user's model shows it to be. None if `output` does not fit `y`."""
+        fits = isinstance(output, Tensor) and output.numel() == len(y) * description.target.width
+        return description if fits else None
+
+    def encode(self, y: Tensor) -> Tensor:
+        """Targets as they go to the device."""
+        return y
+
+    def shaped(self, output: Tensor, rows: int) -> Tensor:
+        """The model's output in the one form that `answer` takes."""
+        width = self.target.width
+        if output.shape == (rows, width):
+            return output
+        if output.shape[:1] == (rows,) and [n for n in output.shape[1:] if n > 1] == [
+            n for n in self.row_shape if n > 1
+        ]:
+            return output.reshape(rows, width)
+        raise self.misfit(output, rows, "the target's shape", "classification")
+
+    @property
+    def row_shape(self) -> list[int]:
+        return [self.target.width]
+
+    def arguments(self, output: Tensor, y: Tensor) -> Pair:
+        """What the criterion is called with."""
+        return self.shaped(output, len(y)).to(self.dtype), y
+
+    def measure(self, output: Tensor, y: Tensor) -> Loss:
+        return Loss(self.criterion(*self.arguments(output, y)))
+
+    def answer(self, output: Tensor) -> Tensor:
+        """`shaped` outputs as probabilities, or as values in the target's own units."""
+        raise NotImplementedError
+
+    def metric_names(self) -> list[str]:
+        raise NotImplementedError
+
+    def count(self, tally: Tally, output: Tensor, y: Tensor) -> None:
+        """Adds a batch of `shaped` outputs, and targets as the split holds them."""
+
+    def scores(self, tally: Tally) -> dict[str, float]:
+        """Those that are not plain means."""
+        return {}
+
+    def for_metrics(self, output: Tensor, y: Tensor) -> Pair:
+        """What the user's own metrics get."""
+        return output, y.to(output.device)
+
+    def usual_monitor(self, train: Split, weighted: bool) -> str:
+        return "loss"
+
+    def treatment(self) -> list[str]:
+        """What is done to the targets or the output unasked, for the header."""
+        return []
+
+    def figures(self, split: Split) -> dict[str, Any]:
+        """By name: a matplotlib Figure, or text."""
+        return {}
+
+    def tolerance(self, answers: Tensor) -> Tensor:
+        """The size against which an export's error is judged."""
+        return 1 + answers.abs()
+
+    # What all share.
+
+    @staticmethod
+    def described(description: Description, output: Any, y: Tensor, model: nn.Module, own_loss: bool) -> Description:
+        """A loss of the user's own may take any output, such as an embedding."""
+        found = Task.BY_TARGET[type(description.target)].fitted(description, output, y, model)
+        if found is None:
+            one_number = isinstance(output, Tensor) and output.numel() == len(y)  # more likely a mistaken task
+            return replace(description, output=UNKNOWN if own_loss and not one_number else SCORES)
+        return replace(found, output=PROBABILITIES if _ends_in_sigmoid(output) else SCORES)
+
+    def trained(self) -> dict[str, nn.Parameter]:
+        """By name: the model's parameters, and those of the loss."""
+        return {name.removeprefix("model."): parameter for name, parameter in self.learned.named_parameters()}
+
+    def load(self, of_model: dict[str, Any], of_loss: dict[str, Any]) -> None:
+        self.model.load_state_dict(of_model)
+        if "loss" in self.learned:
+            self.criterion.load_state_dict(of_loss)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        # No cache of cast weights: it would go stale inside a CUDA graph.
+        return torch.autocast(self.device.type, self.low, cache_enabled=False) if self.low else nullcontext()
+
+    def inputs(self, x: Any) -> Any:
+        return moved(self.preprocess(moved(x, self.home)), self.device)
+
+    def prepare(self, x: Any, y: Tensor | None) -> Pair:
+        return self.inputs(x), None if y is None else self.encode(y).to(self.device)
+
+    def output(self, x: Any, forward: Forward | None = None) -> Tensor:
+        with self.autocast():
+            output = called(self.model if forward is None else forward, x)  # a compiled module has no truth value
+        if not isinstance(output, Tensor):
+            raise Mistake(
+                f"model gives a {type(output).__name__}, but loss '{self.terms.loss_name}' needs one tensor, "
+                "or an output with .logits. For anything else, write a compute_loss."
+            )
+        return output
+
+    def loss(self, batch: Batch, forward: Forward | None = None) -> Loss:
+        return self.measure(self.output(batch.x, forward), batch.y)
+
+    def misfit(self, output: Tensor, rows: int, needs: str, other_task: str) -> Mistake:
+        """Anything that a loss would have to broadcast is refused."""
+        width = self.target.width
+        return Mistake(
+            f"model gives {tuple(output.shape)}, but loss '{self.terms.loss_name}' needs {needs} {(rows, width)}. "
+            f"Set model.out_features={width}, or give the last layer that many outputs."
+            + f" If the task is {other_task}, set data.task={other_task}."
+            * (self.description.source != "images")
+        )
+
+    def refuse_loss(self, target: str, advice: str) -> Mistake:
+        return Mistake(f"loss '{self.terms.loss_name}' needs classes, but the target is {target}. {advice}")
+
+    @property
+    def scoring_rows(self) -> int:
+        """With no gradients to keep, small inputs can go through many more at a time."""
+        rows, inputs = self.terms.batch_size, self.description.inputs
+        if not (self.FLAT and inputs.IS_TENSOR):
+            return rows
+        return max(min((1 << 18) // max(math.prod(inputs.shape), self.target.width // 16), 16 * rows, 1024), rows)
+
+    def scoring(self, split: Split, ranks: devices.Ranks = devices.Ranks()) -> Scoring:
+        return Scoring(split, self.inputs, self.scoring_rows, ranks.rank, ranks.world)
+
+    def tally(self, tally: Tally, batch: Batch, forward: Forward | None = None) -> Any:
+        """Scores a batch whose targets are as the split holds them, and returns the model's output."""
+        output = self.output(batch.x, forward)
+        tally.add_loss(self.measure(output, self.encode(batch.y).to(self.device)), batch.rows, self.summed)
+        if tally.metrics:
+            tally.add_own(*self.for_metrics(output.to(self.dtype), batch.y), batch.rows)
+        if tally.in_full:
+            self.count(tally, self.shaped(output, batch.rows).to(self.dtype), batch.y)
+        return output
+
+    def new_tally(self, split: str, monitor: str = "") -> Tally:
+        in_full = (split, monitor) != ("train", "train/loss")
+        metrics, monitored = self.terms.metrics if in_full else {}, monitor.partition("/")[2]
+        return Tally(metrics, self.device, monitored, in_full, seeds=self.terms.own_code)
+
+    def result(self, tally: Tally, split: str, ranks: devices.Ranks = devices.Ranks()) -> dict[str, float]:
+        tally.merge(ranks)
+        scores = tally.means() | (self.scores(tally) if tally.in_full else {})
+        ordered = {name: scores[name] for name in self.metric_names() if name in scores} | scores | tally.own(ranks)
+        return {f"{split}/{name}": value for name, value in ordered.items()}
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        modes = [(module, module.training) for module in self.learned.modules()]
+        self.learned.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def score(
+        self, batches: Iterable[Batch], split: str, monitor: str = "", ranks: devices.Ranks = devices.Ranks()
+    ) -> dict[str, float]:
+        tally = self.new_tally(split, monitor)
+        with self.evaluating():
+            for batch in batches:
+                if tally.begin(batch):
+                    self.tally(tally, batch)
+        return self.result(tally, split, ranks)
+
+    def answers(self, split: Split, forward: Forward | None = None) -> Iterator[Pair]:
+        """Each batch's answers and targets, on the CPU."""
+        for batch in self.scoring(split):
+            with self.evaluating():
+                output = self.shaped(self.output(batch.x, forward), batch.rows)
+            yield self.answer(output.cpu().double()), None if batch.y is None else batch.y.cpu()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.answer(self.shaped(called(self.model, self.preprocess(x)), x.shape[0]))
+
+    def refuse_answers(self, verb: str) -> None:
+        """Raises where the model's output has no meaning that trainkit knows."""
+
+
+def called(model: Forward, x: Any) -> Any:
+    """A tuple is its arguments, and a dict its keywords."""
+    if isinstance(x, Tensor):
+        output = model(x)
+    else:
+        output = model(*x) if type(x) in (tuple, list) else model(**x) if isinstance(x, Mapping) else model(x)
+    if isinstance(output, Tensor):
+        return output
+    return output["logits"] if isinstance(output, Mapping) and "logits" in output else getattr(output, "logits", output)
+
+
+def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
+    """Joins batches in one block.
+
+    Small tensors kept between large batches would stop the allocator from reusing those batches' memory, which would
+    then grow with the split.
+    """
+    block, count = torch.empty(0), 0
+    for part in parts:
+        block = block if count else part.new_empty(rows, *part.shape[1:])
+        block[count : count + len(part)], count = part, count + len(part)
+    return block
+
+
+def _ends_in_sigmoid(output: Tensor) -> bool:
+    node: Any = output.grad_fn
+    while node and node.name().startswith(("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Permute", "ToCopy")):
+        node = node.next_functions[0][0]
+    return bool(node) and node.name().startswith("Sigmoid")

@@ -1,0 +1,45 @@
+"""Which of Lightning's own callbacks cannot run here, and what to use instead."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+
+AVERAGING = "set ema=0.999, or another decay"
+# Under any module. These change the run behind its config, or have no part in training.
+NEVER = {
+    "LearningRateFinder": "run `trainkit lr-find`, or sweep the rate",
+    "BatchSizeFinder": "set batch_size, and accumulate if memory is short",
+    "BasePredictionWriter": "run `trainkit predict`",
+    "ModelPruning": "prune run.model afterwards with torch.nn.utils.prune",
+}
+# Under trainkit's module, which steps the optimizer itself.
+NOT_WITH_TASKS = {
+    "WeightAveraging": AVERAGING,
+    "StochasticWeightAveraging": AVERAGING,
+    "GradientAccumulationScheduler": "set accumulate",
+    "BaseFinetuning": "set freeze, or a lower rate in optim.groups; init=RUN starts a second stage",
+}
+
+
+def foreign(kind: Any) -> str | None:
+    """What is wrong with a class that an installed library has built on Lightning's other package."""
+    if any(base.__module__.startswith("lightning.pytorch") for base in getattr(kind, "__mro__", ())):
+        return (
+            f"{kind.__name__} is built on lightning.pytorch, whose classes the Trainer of pytorch_lightning "
+            "refuses. In your own files trainkit redirects that import, so copy the class into one."
+        )
+    return None
+
+
+def check(callbacks: list[Any], own_module: bool) -> list[str]:
+    problems, refused = [], NEVER if own_module else NEVER | NOT_WITH_TASKS
+    for callback in callbacks:
+        name = type(callback).__name__
+        if not isinstance(callback, pl.Callback):
+            problems.append(
+                f"callbacks: {foreign(type(callback)) or f'{name} must subclass pytorch_lightning.Callback.'}"
+            )
+        for kind, advice in refused.items():
+            if isinstance(callback, getattr(pl.callbacks, kind)):
+                problems.append(f"callbacks: {name} cannot run here. Instead, {advice}.")
+    return problems
