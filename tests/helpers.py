@@ -18,7 +18,10 @@ from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import trainkit
+from trainkit.config.compose import compose
+from trainkit.config.usercode import UserCode
 from trainkit.data.description import Description
+from trainkit.data.seeds import derive
 from trainkit.data.splits import Kept, Splitter
 from trainkit.data.tables import table
 from trainkit.data.targets import Purpose
@@ -47,6 +50,40 @@ def train(*overrides, **options):
 
 def build(config):
     return make_recipe(config, Options())
+
+
+def plain_loop(overrides, loss, make_optimizer=None):
+    """The loop that one would write by hand, on trainkit's first weights, batches, rates and random numbers.
+
+    `loss(model, batch)` and `make_optimizer(model)` are the test's own.
+    """
+    config = compose(["device=cpu", *overrides])
+    with UserCode(config).importable():
+        recipe = build(config)
+        model, batches = recipe.model, recipe.batches()
+        optimizer = (
+            make_optimizer(model) if make_optimizer else torch.optim.Adam(model.parameters(), config["optim"]["lr"])
+        )
+        total = recipe.most_steps or len(batches.steps) * recipe.epochs
+        schedule = recipe.make_schedule(optimizer, total, len(batches.steps))
+        steps = (step for epoch in range(recipe.epochs) for chunk in batches.epoch(epoch) for step in chunk.steps)
+        for number, [batch] in zip(range(total), steps):
+            torch.manual_seed(derive(recipe.seed, number, 0))
+            optimizer.zero_grad()
+            loss(model, batch.items).backward()
+            if recipe.clip_norm:
+                torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
+            optimizer.step()
+            schedule.step()
+    return model.state_dict()
+
+
+def assert_resumes(step, *overrides):
+    """Returns the unbroken run."""
+    whole = train(*overrides)
+    stop_at(step, train, *overrides, "out=stopped")
+    assert_identical(trainkit.resume("stopped", quiet=True), whole)
+    return whole
 
 
 def load_table(path="t.csv", target="churn", task=None, **options):

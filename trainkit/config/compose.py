@@ -179,7 +179,8 @@ class Composer:
         config = Config(resolve(values) if checked else values, choices, list(arguments), origin, launcher=launcher)
         config.files = functools.cache(lambda: self._files(loader, selections))
         config.stored_code = self._stored_code
-        config.chose = functools.cache(lambda: self._chosen(given, values, choices, config.files()))
+        as_composed = dict(choices)
+        config.chose = functools.cache(lambda: self._chosen(given, values, as_composed, config.files()))
         if self.repeated and self.repeated.stored_code:
             config.code, config.stored_code = self.repeated.code, self.repeated.stored_code
         problems += [
@@ -201,7 +202,8 @@ class Composer:
         """The top-level keys that the user has set. One that they refer to, as ${optim.lr}, serves some purpose."""
         own = (values for place, values in files if not Path(place).absolute().is_relative_to(HOME / "configs"))
         found = {override.key.partition(".")[0] for override in given} | {key for values in own for key in values}
-        found |= {group for group, default in default_choices().items() if choices.get(group, default) != default}
+        for group, default in default_choices(choices.get("data", "")).items() if not self.repeated else ():
+            found |= {group} if choices.get(group, default) != default else set()
         return found - referred_to(raw)
 
     def _selection(self, override: Override) -> str:

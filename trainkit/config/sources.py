@@ -200,8 +200,12 @@ def root_values() -> Values:
     return {key: value for key, value in shipped("")["root"].items() if key not in ("defaults", "_adam_lr")}
 
 
-def default_choices() -> dict[str, str]:
-    return {group: name for entry in _shipped()[""]["root"]["defaults"][1:] for group, name in entry.items() if name}
+def default_choices(data: str) -> dict[str, str]:
+    """For each group: the root config's, or where this kind of data has its own, that one."""
+    file = HOME / "configs" / "data" / f"{data}.yaml"
+    entries = _shipped()[""]["root"]["defaults"] + (read_yaml(file).get("defaults", []) if file.is_file() else [])
+    pairs = (pair for entry in entries if isinstance(entry, dict) for pair in entry.items())
+    return {group.removeprefix("override /"): name for group, name in pairs if name}
 
 
 def option_of(group: str, target: object) -> str | None:

@@ -1,5 +1,6 @@
 """What is trained and how: frozen parameters, their groups, the optimizer and its schedule."""
 
+import math
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -12,7 +13,7 @@ from trainkit.engines.step import needs_closure
 from trainkit.errors import Mistake, listing, suggest
 from trainkit.jobs.parts import label
 from trainkit.tasks import Task
-from trainkit.training.recipe import TaskRecipe
+from trainkit.training.recipe import Recipe, TaskRecipe
 
 SCHEDULE_OFFERS = ("optimizer", "total_steps", "steps_per_epoch", "epochs", "T_max", "mode")
 
@@ -66,6 +67,13 @@ def makers(config: Config, task: Task, mode: str = "min") -> Values:
         "make_schedule": make_schedule,
         "schedule_by_step": by_step,
     }
+
+
+def outlast_budget(config: Config, recipe: Recipe, steps_per_epoch: float, record: Values) -> None:
+    """Makes the epochs enough for trainer.max_steps, unless the user has set them too."""
+    if recipe.most_steps and "epochs" not in config.chosen():
+        epoch, step = record.get("at", (0, 0))
+        config.values["epochs"] = epoch + max(math.ceil((recipe.most_steps - step) / max(steps_per_epoch, 1)), 1)
 
 
 def try_out(config: Config, recipe: TaskRecipe, steps: int) -> None:

@@ -1,7 +1,6 @@
 """What a config means where the model is the user's own LightningModule."""
 
 import inspect
-import math
 from typing import Any
 
 from pytorch_lightning import LightningModule
@@ -12,7 +11,7 @@ from trainkit.config.sources import shipped
 from trainkit.config.tree import Config, Values
 from trainkit.data.dataset import Data
 from trainkit.errors import Mistake, Problems, RunFailed
-from trainkit.jobs import monitoring
+from trainkit.jobs import monitoring, optimizing
 from trainkit.runs.folder import RunFolder
 from trainkit.training import module_state, stock
 from trainkit.training.recipe import ModuleRecipe, Recipe
@@ -110,7 +109,7 @@ def refuse_loaders(data: Data) -> None:
         )
 
 
-def try_out(config: Config, recipe: Recipe) -> Values:
+def try_out(config: Config, recipe: Recipe, record: Values) -> Values:
     """Spends `recipe` on a first batch, and returns what that settles, as a run's record holds it."""
     assert isinstance(recipe, ModuleRecipe)
     if reason := stock.foreign(type(recipe.data.loaders)):
@@ -119,7 +118,6 @@ def try_out(config: Config, recipe: Recipe) -> Values:
         tried = module_state.try_out(recipe)
     except (MisconfigurationException, RunFailed) as error:
         raise Mistake(" ".join(str(error).split())) from None
-    if recipe.most_steps and "epochs" not in config.chosen():
-        config.values["epochs"] = max(math.ceil(recipe.most_steps / tried.steps_per_epoch), 1)
+    optimizing.outlast_budget(config, recipe, tried.steps_per_epoch, record)
     monitor = monitoring.for_module(config, tried.logged)
     return {"monitor": monitor.name, "monitor_mode": monitor.mode}

@@ -30,7 +30,8 @@ def data_node(config: Config) -> Values:
 def purpose_of(config: Config) -> Purpose:
     loss, task = config.values.get("loss", {}), config["data"].get("task")
     suits = SUITS.get(option_of("loss", loss.get("_target_")) or loss.get("_target_", ""))
-    return Purpose(task, suits, loss.get("ignore_index", -100), config.has_own("model"), untouched=not loss)
+    ignored = loss.get("ignore_index", None if suits in (MULTILABEL, REGRESSION) else -100)
+    return Purpose(task, suits, ignored, config.has_own("model"), untouched=not loss)
 
 
 def load_data(config: Config, loaded: dict[str, Data] | None = None) -> Data:

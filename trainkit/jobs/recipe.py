@@ -3,7 +3,6 @@
 This is the second stage of validation: signatures are checked, the data is read, and all is built and tried on a batch.
 """
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -18,7 +17,7 @@ from trainkit.config.tree import Config, Values, without
 from trainkit.config.validate import AUTO, validate
 from trainkit.data.augment import Augment
 from trainkit.data.dataset import Data
-from trainkit.data.description import PROBABILITIES, Description
+from trainkit.data.description import Description
 from trainkit.data.fields import Columns, Target
 from trainkit.data.nested import moved
 from trainkit.data.seeds import derive, seed_globals
@@ -50,12 +49,12 @@ def make_recipe(
     own_module.notice(config)
     device, notes = _first_checks(config, ranks)
     if config.has_own_module and "monitor" not in record:
-        record = record | own_module.try_out(config, _assemble(config, options, Ranks(), device, record))
+        record = record | own_module.try_out(config, _assemble(config, options, Ranks(), device, record), record)
     recipe = _assemble(config, options, ranks, device, record)
     if isinstance(recipe, ModuleRecipe) and "monitor" not in record:  # a function gave the module
         return make_recipe(config, options, ranks, record, init)
     if isinstance(recipe, TaskRecipe):
-        recipe = _try_out(config, recipe)
+        recipe = _try_out(config, recipe, record)
     cores = min(options.cores_each(config), torch.get_num_threads())
     chosen = record.get("speed") or (speed.choose(recipe.work(), cores) if isinstance(recipe, TaskRecipe) else {})
     threads = config["threads"] or min(chosen.get("threads", cores), options.cores)  # a machine may be smaller
@@ -107,7 +106,9 @@ def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.devi
     rows = len(data.splits["train"]) if data.splits else 1
     own_module.after_loading(config, data, batch_size)
     batch_size = min({"full": rows, AUTO: _auto_batch_size(rows)}.get(batch_size, batch_size) or 1, rows)
-    chose_loss = _follow_the_data(config, data.description)
+    if not data.splits and config["model"]["_target_"] == AUTO:
+        own_module.refuse_loaders(data)
+    chose_loss = bool(data.splits) and _follow_the_data(config, data.description)
     problems += _check_augment(augment := Augment(**config["data"]["augment"]), data)
 
     # Lightning's seed_everything(seed) gives a user's own module just these generators.
@@ -122,8 +123,8 @@ def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.devi
             own_module.refuse_loaders(data)
             _to_training_mode(model)
             data = data.described(_as_the_model_sees_it(config, data, model, device, batch_size))
-            if chose_loss and data.description.output == PROBABILITIES and config.choices["loss"] == "bce":
-                config.values["loss"] = config["loss"] | {"_target_": "torch.nn.BCELoss"}
+            if chose_loss and (name := Task.BY_TARGET[type(data.description.target)].better_loss(data.description)):
+                config.values["loss"] = {"_target_": name, "reduction": config["loss"]["reduction"]}
         task = build_task(config, model, data.description, device, batch_size)
         optimizing.freeze(task, config["freeze"])
     with problems.collect(), refusals("callbacks"):
@@ -201,14 +202,14 @@ def _as_the_model_sees_it(config: Config, data: Data, model: nn.Module, device: 
     return probe.look(replace(data, description=description), model, prepare, rows, own_loss)
 
 
-def _try_out(config: Config, recipe: TaskRecipe) -> TaskRecipe:
+def _try_out(config: Config, recipe: TaskRecipe, record: Values) -> TaskRecipe:
     """Tries a batch, which shows what can be monitored; and then the optimizer, the schedule and the Trainer."""
     probe.probe(recipe.task, recipe.splits["train"], min(recipe.batch_size, probe.FEW_ROWS))
     problems, steps = Problems(), len(recipe.batches().steps)
-    if recipe.most_steps and "epochs" not in config.chosen():
-        limit = recipe.trainer.get("limit_train_batches", 1.0)
-        each = max(int(limit * steps), 1) if isinstance(limit, float) else min(limit, steps) or 1
-        config.values["epochs"] = math.ceil(recipe.most_steps / each)
+    limit = recipe.trainer.get("limit_train_batches") or 1.0
+    optimizing.outlast_budget(
+        config, recipe, int(limit * steps) if isinstance(limit, float) else min(limit, steps), record
+    )
     with problems.collect():
         recipe = replace(recipe, epochs=config["epochs"], monitor=monitoring.for_task(config, recipe))
     recipe = replace(recipe, **optimizing.makers(config, recipe.task, recipe.monitor.mode))

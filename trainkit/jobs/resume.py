@@ -42,6 +42,7 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
             record["speed"] = None
         if "trainer.max_steps" in changes and "epochs" not in changes:
             config.chose = lambda: set(config.values) - {"epochs"}
+            record["at"] = (checkpoint["epoch"], checkpoint["global_step"]) if checkpoint else (0, 0)
             record.pop("monitor", None)  # so that a module's epoch is measured again
         recipe = make_recipe(config, options, team, record, init=not checkpoint)
         added = checkpoint["state_dict"].keys() - recipe.model.state_dict().keys() if checkpoint else ()

@@ -41,6 +41,7 @@ class Classification(Task, target=Classes):
         if not isinstance(output, Tensor) or output.shape[:1] != y.shape:
             return None
         width = output.numel() // len(y)
+        description = replace(description, class_axis=None if width == 1 else 1)
         if width == target.width or (width, target.width) == (1, 2):
             return description
         indices = description.source in ("arrays", "custom") and all(map(str.isdecimal, target.classes))
@@ -60,8 +61,7 @@ class Classification(Task, target=Classes):
             output, symmetric = output.reshape(rows, 1), isinstance(self.criterion, PER_CLASS)
             if self.gives_probabilities and not isinstance(self.criterion, (*OVER_CLASSES, nn.BCEWithLogitsLoss)):
                 return torch.cat([1 - output, output], 1) if symmetric else torch.cat([1 - output, output], 1).log()
-            if not isinstance(self.criterion, OVER_CLASSES):
-                return torch.cat([-output if symmetric else torch.zeros_like(output), output], 1)
+            return torch.cat([-output if symmetric else torch.zeros_like(output), output], 1)
         raise self.misfit(output, rows, "a score for each class,", "regression")
 
     def arguments(self, output: Tensor, y: Tensor) -> Pair:

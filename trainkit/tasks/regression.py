@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from trainkit.data.dataset import Pair, Split
+from trainkit.data.description import Description
 from trainkit.data.fields import Quantity
 from trainkit.data.fields.scaling import needs_double
 from trainkit.tasks.tally import Tally
@@ -39,6 +40,10 @@ class Regression(Task, target=Quantity):
         self.scale = torch.tensor(target.scale if scaled else 1, dtype=torch.float64)
         self.units = [each.to(self.device, self.dtype) for each in (self.center, self.scale)]
         self.reshapes: bool | None = None
+
+    @classmethod
+    def better_loss(cls, description: Description) -> None:
+        return None
 
     @property
     def row_shape(self) -> list[int]:

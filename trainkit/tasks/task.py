@@ -88,6 +88,11 @@ class Task(nn.Module):
         fits = isinstance(output, Tensor) and output.numel() == len(y) * description.target.width
         return description if fits else None
 
+    @classmethod
+    def better_loss(cls, description: Description) -> str | None:
+        """Than DEFAULT_LOSS, once the model's output has been seen."""
+        return "torch.nn.BCELoss" if description.output == PROBABILITIES and description.class_axis is None else None
+
     def encode(self, y: Tensor) -> Tensor:
         """Targets as they go to the device."""
         return y

@@ -56,6 +56,8 @@ class Judge(Checkpoint):
 
     def on_validation_end(self, trainer: pl.Trainer, *_: Any) -> None:
         if not trainer.sanity_checking:
+            if not trainer.is_last_batch:
+                self.reporter.within_epoch(self.state.progress)
             self.state.clock.start()
 
     def on_train_epoch_end(self, trainer: pl.Trainer, *_: Any) -> None:

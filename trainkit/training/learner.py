@@ -130,8 +130,9 @@ class Learner(pl.LightningModule):
         loss = progress.loss_sum / (1 if self.recipe.task.summed else progress.loss_rows or 1)
         self._consider({"train/loss": loss} | parts, of_these_weights=False)
         self.around.reporter.scores(progress, parts)
-        if self.recipe.monitor.split == "train":
-            self._score("train")
+        spent = progress.step == self.recipe.most_steps and progress.scored_step != progress.step
+        if self.recipe.monitor.split == "train" or spent:
+            self._score(self.recipe.monitor.split)
         self.state.end_epoch()
 
     def on_train_end(self) -> None:

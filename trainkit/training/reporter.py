@@ -16,7 +16,7 @@ from trainkit import console
 from trainkit.errors import RunFailed
 from trainkit.training.board import Board
 from trainkit.training.isolation import once_each
-from trainkit.training.progress import Progress
+from trainkit.training.progress import Progress, is_validation
 from trainkit.training.recipe import Recipe
 
 MOST_EPOCH_POINTS = 500
@@ -82,10 +82,18 @@ class Reporter:
         if self.board and self._due(epoch, math.ceil(epochs / MOST_HISTOGRAMS)):
             self.board.log_weights(self.recipe.model, progress.step)
         if self._due(epoch, self.recipe.report_every or math.ceil(epochs / 10)):
-            losses = sorted(name for name in progress.latest if "loss" in name and "log_loss" not in name)
-            names = dict.fromkeys([*(losses or list(progress.latest))[: MOST_SHOWN - 1], self.recipe.monitor.name])
-            scores = "  ".join(f"{n} {console.cell(progress.latest[n]):<9}" for n in names if n in progress.latest)
-            self.say(f"epoch {epoch:>{len(str(epochs))}}/{epochs}  {scores}".rstrip())
+            self._line(f"epoch {epoch:>{len(str(epochs))}}/{epochs}", progress.latest)
+
+    def within_epoch(self, progress: Progress) -> None:
+        """After a validation. A run of few, long epochs would otherwise say next to nothing."""
+        if progress.epochs < 10 and not self.recipe.report_every:
+            self._line(f"step {progress.step:,}", {k: v for k, v in progress.latest.items() if is_validation(k)})
+
+    def _line(self, start: str, scores: dict[str, float]) -> None:
+        losses = sorted(name for name in scores if "loss" in name and "log_loss" not in name)
+        names = dict.fromkeys([*(losses or list(scores))[: MOST_SHOWN - 1], self.recipe.monitor.name])
+        cells = (f"{name} {console.cell(scores[name]):<9}" for name in names if name in scores)
+        self.say("  ".join([start, *cells]).rstrip())
 
     def log(self, scalars: dict[str, float], step: int) -> None:
         for logger in self.loggers:

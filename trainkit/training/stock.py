@@ -5,11 +5,13 @@ from typing import Any
 import pytorch_lightning as pl
 
 AVERAGING = "set ema=0.999, or another decay"
-# Under any module. These change the run behind its config, or have no part in training.
+# Under any module. These change the run behind its config, have no part in training, or cannot be resumed.
 NEVER = {
     "LearningRateFinder": "run `trainkit lr-find`, or sweep the rate",
     "BatchSizeFinder": "set batch_size, and accumulate if memory is short",
     "BasePredictionWriter": "run `trainkit predict`",
+    "OnExceptionCheckpoint": "rely on last.ckpt, which is saved at each stop and after save_every seconds",
+    "SpikeDetection": "set clip_norm; a loss that is not finite ends the run by itself",
     "ModelPruning": "prune run.model afterwards with torch.nn.utils.prune",
 }
 # Under trainkit's module, which steps the optimizer itself.
