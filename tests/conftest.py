@@ -1,3 +1,4 @@
+import gc
 import os
 
 # Before torch is imported: tests run side by side, and spinning threads would starve each other.
@@ -18,6 +19,12 @@ settings.load_profile("quick")
 def private_user_folders(tmp_path_factory):
     os.environ["TRAINKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
     os.environ["TRAINKIT_STATE"] = str(tmp_path_factory.mktemp("state"))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def short_collections():
+    """Each full collection would otherwise visit the million objects that the libraries have made."""
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

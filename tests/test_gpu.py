@@ -1,11 +1,12 @@
 """These skip without a CUDA GPU. `make gpu-check DEVICE=cpu` rehearses them on the CPU."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import torch
-from helpers import GPU, NOISY, TINY, assert_identical, customers, scalars, stop_at, train, weights, write
+from helpers import GPU, NOISY, REPO, TINY, assert_identical, customers, scalars, stop_at, train, weights, write
 
 import trainkit
 
@@ -40,6 +41,15 @@ def test_auto_takes_the_gpu_and_the_main_job_learns_with_no_warning(recwarn):
     assert run.metrics["test/accuracy"] >= 0.96
     assert all(value.is_cpu for value in weights(run).values())
     assert not [str(each.message) for each in recwarn if not issubclass(each.category, DeprecationWarning)]
+
+
+@pytest.mark.parametrize("job", ["vae ema=0.9", "unet data.count=60", "two_inputs data.count=400", "gan"])
+def test_the_examples_train_and_resume_there(job):
+    shutil.copytree(REPO / "examples", ".", dirs_exist_ok=True)
+    job = *f"experiment={job}".split(), DEVICE, "epochs=2"
+    whole = train(*job)
+    stop_at(4, train, *job, "out=run")
+    torch.testing.assert_close(weights(trainkit.resume("run", quiet=True)), weights(whole), rtol=1e-3, atol=1e-4)
 
 
 def test_the_gpu_gives_the_cpus_weights():

@@ -126,7 +126,7 @@ def train(
     """Trains, as in `train("model=lenet", "epochs=3")`. Raises Mistake before training, and RunFailed during it."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides), overrides)
     _refuse_early(config)
-    with slow_imports():
+    with slow_imports(lightning=True):
         from trainkit.jobs.train import train
 
     return Run(train(config, Options(quiet)), trust=True)
@@ -146,7 +146,7 @@ def check(*overrides: str, config_dir: str | None = None, config_name: str | Non
     """Validates a config, tries one batch, and returns the report. It writes no run."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
     house_matplotlib()
-    with slow_imports():
+    with slow_imports(lightning=True):
         from trainkit.jobs.check import check
 
     return "\n".join(check(config, Options()).report)
@@ -162,7 +162,7 @@ def lr_find(
     """Suggests an `optim.lr`, and draws loss against rate into `picture`, if one is named. It writes no run."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
     house_matplotlib()
-    with slow_imports():
+    with slow_imports(lightning=True):
         from trainkit.jobs.lr_find import lr_find
 
     return lr_find(config, Path(picture).expanduser() if picture else None)
@@ -184,7 +184,7 @@ def resume(path: str | Path, *overrides: str, quiet: bool = False, trust: bool =
         return _swept(sweep_folder, resume_sweep(sweep_folder, overrides, options))
     folder = RunFolder.open(path)
     config, changes = stored.changed(stored.open_config(folder, trust), parse_all(overrides))
-    with slow_imports():
+    with slow_imports(lightning=True):
         from trainkit.jobs.resume import resume
 
     resume(folder, config, changes, options)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trainkit.config.tree import Config
 from trainkit.errors import Mistake
-from trainkit.jobs import report
+from trainkit.jobs import telling
 from trainkit.jobs.guard import guarded
 from trainkit.jobs.options import Options
 from trainkit.jobs.recipe import make_recipe
@@ -33,5 +33,5 @@ def check(config: Config, options: Options) -> Checked:
             verdict = f"one batch went forward and backward, with loss {loss:.4g}"
         files = {name: code.origins[name] for name in code.read()}
     return Checked(
-        [*report.header(config, recipe), f"ok      {verdict}"], *recipe.monitor, recipe.task.COMPARABLE, files
+        [*telling.header(config, recipe), f"ok      {verdict}"], *recipe.monitor, recipe.task.COMPARABLE, files
     )

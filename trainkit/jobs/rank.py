@@ -40,7 +40,7 @@ def main() -> None:
 
 def train(path: Path, rank: int, meeting_point: str, quiet: bool, stop: Stop) -> None:
     own_the_process()
-    with slow_imports():
+    with slow_imports(lightning=True):
         from trainkit.jobs.train import run
     from trainkit.config import stored
     from trainkit.devices import Ranks

@@ -6,7 +6,7 @@ from trainkit import console, devices
 from trainkit.config.tree import Config, Values
 from trainkit.errors import Mistake, listing
 from trainkit.files import naming, shown
-from trainkit.jobs import ranks, report, saving
+from trainkit.jobs import ranks, saving, telling
 from trainkit.jobs.guard import guarded
 from trainkit.jobs.options import Options
 from trainkit.jobs.recipe import make_recipe
@@ -55,7 +55,7 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
             if team.rank == 0:
                 note_resume(folder, config, recipe, changes, checkpoint)
             run(config, recipe, code, folder, checkpoint, options)
-        report.results(folder, options.quiet or team.rank > 0)
+        telling.results(folder, options.quiet or team.rank > 0)
 
 
 def last_checkpoint(folder: RunFolder) -> dict[str, Any] | None:

@@ -12,7 +12,7 @@ from trainkit.config.tree import Config
 from trainkit.config.usercode import UserCode
 from trainkit.errors import Interrupted, Mistake, RunFailed
 from trainkit.files import shown
-from trainkit.jobs import ranks, report, saving
+from trainkit.jobs import ranks, saving, telling
 from trainkit.jobs.guard import explained, guarded
 from trainkit.jobs.options import Options
 from trainkit.jobs.recipe import make_recipe
@@ -30,7 +30,7 @@ def train(config: Config, options: Options) -> RunFolder:
         recipe = make_recipe(config, options, team)
         with options.stop.on_signals(), saving.new_run(config, recipe, code) as folder:
             run(config, recipe, code, folder, None, options)
-        report.results(folder, options.quiet or team.rank > 0)
+        telling.results(folder, options.quiet or team.rank > 0)
     return folder
 
 
@@ -56,7 +56,7 @@ def run(
     with ending(folder if writes else None, state, options), explained(), reporter:
         if writes:
             reporter.write_to(folder.path, state.next_point, folder.log, fit.own_loggers(recipe), options.quiet)
-            report.opening(config, state, reporter, brief=not options.final)
+            telling.opening(config, state, reporter, brief=not options.final)
         if not state.progress.done:
             state.fit(
                 Around(Saver(state, save, options.stop), Judge(state, reporter, options.prune), reporter), folder.path
@@ -68,7 +68,7 @@ def run(
         tested = {f"test/{name}" if name in state.progress.latest else name: value for name, value in tested.items()}
         metrics = state.progress.metrics() | tested
         if reporter.board:
-            report.closing(recipe, metrics, tested, reporter)
+            telling.closing(recipe, metrics, tested, reporter)
             if options.final:
                 pictures.draw(state, folder.path, reporter.board)
             saving.add_code(folder, code)

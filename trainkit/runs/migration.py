@@ -56,6 +56,7 @@ def description(values: Values, folder: Folder) -> Values:
         inputs |= {"field": "columns", "columns": list(map(_column, values["columns"]))}
         headless = reading.pop("headless")
         reading |= NEW_READING | {
+            "notation": reading.pop("habit"),
             "durations_in_seconds": False,
             "header_rows": int(not headless),
             "names": headless or [*reading["order"], *values["targets"], *filter(None, [reading["id"]])],

@@ -14,7 +14,7 @@ from trainkit.errors import Interrupted, Mistake, RunFailed, import_extra
 from trainkit.files import shown
 from trainkit.processes import Message, Stop
 from trainkit.runs.folder import SweepFolder
-from trainkit.sweeps.crew import Crew
+from trainkit.sweeps.pool import Pool
 from trainkit.sweeps.stored import read_plan
 
 # The options that mean the same on every cluster. submitit wants the others prefixed with the cluster's kind.
@@ -47,16 +47,16 @@ class Job:
         folder = SweepFolder.open(self.sweep)
         plan = read_plan(folder)
         # SLURM pre-empts by signalling every process. submitit then requeues the job, so this one must not end first.
-        with Crew(1, 1, "cpu", Stop()) as self.crew:
+        with Pool(1, 1, "cpu", Stop()) as self.pool:
             try:
-                self.crew.work(folder, self.launch, self.own, Journal(folder, plan).fail_seat)
+                self.pool.work(folder, self.launch, self.own, Journal(folder, plan).fail_trial_of)
             except Interrupted:
                 time.sleep(600)
 
     def checkpoint(self) -> Any:
         """submitit calls this on a pre-emption or a time-out."""
-        if hasattr(self, "crew"):
-            self.crew.halt(signal.SIGTERM)
+        if hasattr(self, "pool"):
+            self.pool.halt(signal.SIGTERM)
         return import_extra("submitit", "slurm").helpers.DelayedSubmission(Job(self.sweep, self.launch, self.own))
 
 

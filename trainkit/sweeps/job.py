@@ -19,7 +19,7 @@ from trainkit.runs import trust
 from trainkit.runs.folder import SweepFolder, refuse_occupied
 from trainkit.runs.provenance import now, provenance
 from trainkit.sweeps import cluster
-from trainkit.sweeps.crew import Crew
+from trainkit.sweeps.pool import Pool
 from trainkit.sweeps.stored import Elders, read_plan, refuse_stray, refuse_untrusted, trial_config, write_plan
 from trainkit.training.monitor import Monitor
 
@@ -30,8 +30,8 @@ def start_sweep(arguments: Sequence[str], composer: Composer, options: Options) 
     plan, config = plan_sweep(arguments, composer)
     if config["out"]:
         refuse_occupied(Path(config["out"]))
-    with crew_for(plan, config, plan.trials, options) as crew:
-        code = check(plan, config, crew, options)
+    with pool_for(plan, config, plan.trials, options) as pool:
+        code = check(plan, config, pool, options)
 
         def fill(folder: SweepFolder) -> None:
             for name, origin in code.items():
@@ -39,7 +39,7 @@ def start_sweep(arguments: Sequence[str], composer: Composer, options: Options) 
             write_plan(folder, plan, provenance(config.arguments) | {"winner": None, "resumes": []}, vouch=True)
 
         with options.stop.on_signals(), SweepFolder.create(config["out"], "sweep", fill) as folder:
-            return folder, conduct(folder, plan, crew, options, own=True)
+            return folder, conduct(folder, plan, pool, options, own=True)
 
 
 def resume_sweep(folder: SweepFolder, arguments: Sequence[str], options: Options) -> list[Values]:
@@ -57,22 +57,22 @@ def resume_sweep(folder: SweepFolder, arguments: Sequence[str], options: Options
         # The user's own sweep may predate the record of the environment, and then starts one.
         configs = [trial_config(folder, plan, settings, own or options.trust, live=own) for settings in plan.to_check()]
         left = plan.trials - sum(trial.is_settled for trial in trials)
-        with crew_for(plan, configs[0], left, options) as crew:
+        with pool_for(plan, configs[0], left, options) as pool:
             # Data that has gone or changed would fail every trial that is left.
             configs[0].data_of = Elders(folder, plan).of(configs[0], trials)
-            Problems(crew.each([check_task(plan, configs[0])])[0].get("mistake", [])).report()
+            Problems(pool.each([check_task(plan, configs[0])])[0].get("mistake", [])).report()
             record.setdefault("resumes", []).append({"at": now(), "changes": list(arguments)})
             write_plan(folder, plan, record, vouch=own)
             journal.reopen_failed()
             with options.stop.on_signals():
-                return conduct(folder, plan, crew, options, own)
+                return conduct(folder, plan, pool, options, own)
 
 
-def crew_for(plan: Plan, config: Config, left: int, options: Options) -> Crew:
+def pool_for(plan: Plan, config: Config, left: int, options: Options) -> Pool:
     """With a launcher, one local worker is enough to check the configs and to test the winner."""
     if plan.launcher:
         cluster.kind_of(plan)
-    return Crew(
+    return Pool(
         1 if plan.launcher else plan.workers, plan.trials if left else 1, config["device"]["type"], options.stop
     )
 
@@ -84,12 +84,12 @@ def check_task(plan: Plan, config: Config) -> Values:
     return {"do": "check", "values": values, "places": places, "chosen": sorted(config.chosen())}
 
 
-def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, str]:
+def check(plan: Plan, first: Config, pool: Pool, options: Options) -> dict[str, str]:
     """The second stage of validation, for the whole plan. Settles the monitor, and returns the user's files."""
     configs = [plan.config(settings) for settings in plan.to_check()]
     for config in configs:
         config.code, config.stored_code = first.code, first.stored_code
-    results = crew.each([check_task(plan, config) for config in configs], meanwhile=_import_optuna)
+    results = pool.each([check_task(plan, config) for config in configs], meanwhile=_import_optuna)
     Problems(problem for result in results for problem in result.get("mistake", ())).report()
     passed = [result for result in results if "monitor" in result]
     if not passed:
@@ -98,7 +98,7 @@ def check(plan: Plan, first: Config, crew: Crew, options: Options) -> dict[str, 
     if not options.quiet:
         console.say("\n".join(line for line in passed[0]["report"] if line.startswith(("data", " "))))
         pruning = ", pruned by successive halving" * plan.prune
-        workers = "a cluster" if plan.launcher else counted(len(crew.children), "worker")
+        workers = "a cluster" if plan.launcher else counted(len(pool.children), "worker")
         console.say(
             f"sweep   {plan.method}: {counted(plan.trials, 'trial')} on {workers}{pruning}; ranked by {plan.monitor}"
         )
@@ -155,7 +155,7 @@ def change(plan: Plan, arguments: Sequence[str], begun: int) -> None:
                 overrides.apply(base["values"], override)
 
 
-def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, own: bool) -> list[Values]:
+def conduct(folder: SweepFolder, plan: Plan, pool: Pool, options: Options, own: bool) -> list[Values]:
     from trainkit.sweeps import display, standings
     from trainkit.sweeps.journal import Journal
 
@@ -166,13 +166,13 @@ def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, own: 
             if plan.launcher and left:
                 cluster.run_on_cluster(folder, plan, launch, own, left, options.stop, shown_live.hear)
             else:
-                crew.work(folder, launch, own, journal.fail_seat, shown_live.hear)
+                pool.work(folder, launch, own, journal.fail_trial_of, shown_live.hear)
             shown_live.hear({"ended": None})
         rows = standings.leaderboard(plan, journal.trials())
         if rows and rows[0]["status"] == "finished":
-            crown(folder, plan, crew, rows, own)
+            finish_winner(folder, plan, pool, rows, own)
             standings.write_best(folder, folder.winner)
-        journal.mend_metrics()  # after the crown, which gives a winner its test scores again too
+        journal.mend_metrics()  # after `finish_winner`, which gives a winner its test scores again too
     except (Interrupted, KeyboardInterrupt):
         if not options.quiet:
             console.say(f"stopped. Continue with:\n  {console.command('resume', folder.path)}")
@@ -211,7 +211,7 @@ def conduct(folder: SweepFolder, plan: Plan, crew: Crew, options: Options, own: 
     return rows
 
 
-def crown(folder: SweepFolder, plan: Plan, crew: Crew, rows: list[Values], own: bool) -> None:
+def finish_winner(folder: SweepFolder, plan: Plan, pool: Pool, rows: list[Values], own: bool) -> None:
     def draw() -> None:
         from trainkit.sweeps import picture
 
@@ -219,7 +219,7 @@ def crown(folder: SweepFolder, plan: Plan, crew: Crew, rows: list[Values], own: 
 
     number, settings = rows[0]["trial"], {key: rows[0][key] for key in plan.space}
     task = {"do": "finish", "sweep": str(folder.path), "number": number, "settings": settings, "own": own}
-    if reason := crew.each([task], meanwhile=draw)[0].get("crash"):
+    if reason := pool.each([task], meanwhile=draw)[0].get("crash"):
         raise RunFailed(f"the winner, trial {number}, could not be tested: {reason}.")
     folder.write_record(folder.record | {"winner": number})
 

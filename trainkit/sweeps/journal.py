@@ -21,6 +21,7 @@ from trainkit.errors import Mistake
 from trainkit.files import naming, shown, write
 from trainkit.runs.folder import RunFolder, SweepFolder
 
+OWNER = "seat"  # the key under which a journal names a trial's worker
 KEEP_ONE_IN = 4  # at each rung of successive halving
 # Shares of a trial's epochs, after which it is judged. Any earlier, warm-up makes too high a rate look best.
 RUNGS = (0.2, 0.4)
@@ -32,7 +33,7 @@ class Trial:
     number: int
     settings: Values
     status: str  # running, finished, pruned or failed
-    seat: str  # which worker of which launch has it
+    worker: str  # which worker of which launch has it
     metrics: dict[str, Any]
     error: str = ""
     diverged: bool = False
@@ -87,19 +88,19 @@ class Journal:
     def trials(self) -> list[Trial]:
         return [_trial(frozen) for frozen in self.study.get_trials(deepcopy=False) if "trial" in frozen.user_attrs]
 
-    def claim(self, seat: str) -> Trial | None:
+    def claim(self, worker: str) -> Trial | None:
         """An unfinished trial that no living worker has, or else a new one, or None when there is no more to do."""
-        launch = seat.partition("/")[0]
+        launch = worker.partition("/")[0]
         with self._writing():
             frozen = self.study.get_trials(deepcopy=False)
             for trial in (trial for trial in frozen if trial.state == TrialState.RUNNING):
-                owner = trial.user_attrs.get("trial", {}).get("seat", "")
+                owner = trial.user_attrs.get("trial", {}).get(OWNER, "")
                 run = self.folder.trial(trial.number)
-                if (owner == seat or owner.partition("/")[0] != launch) and not (run.path.exists() and run.busy):
-                    return self._take(self._open(trial.number), seat, frozen)
-            return self._take(self.study.ask(), seat, frozen) if len(frozen) < self.plan.trials else None
+                if (owner == worker or owner.partition("/")[0] != launch) and not (run.path.exists() and run.busy):
+                    return self._take(self._open(trial.number), worker, frozen)
+            return self._take(self.study.ask(), worker, frozen) if len(frozen) < self.plan.trials else None
 
-    def _take(self, trial: optuna.Trial, seat: str, earlier: list[FrozenTrial]) -> Trial:
+    def _take(self, trial: optuna.Trial, worker: str, earlier: list[FrozenTrial]) -> Trial:
         plan, repeats = self.plan, len(self.plan.seeds) or 1
         index, repeat = divmod(trial.number, repeats)
         distributions = {key: _distribution(values) for key, values in plan.searched.items()}
@@ -115,8 +116,8 @@ class Journal:
             key: values["choices"][chosen[key]] if "choices" in values else chosen[key]
             for key, values in plan.space.items()
         }
-        trial.set_user_attr("trial", {"settings": settings, "seat": seat})
-        return Trial(trial.number, settings, "running", seat, {})
+        trial.set_user_attr("trial", {"settings": settings, OWNER: worker})
+        return Trial(trial.number, settings, "running", worker, {})
 
     def _sample(
         self, trial: optuna.Trial, index: int, distributions: dict[str, BaseDistribution], earlier: list[FrozenTrial]
@@ -184,9 +185,9 @@ class Journal:
             if trial.metrics and RunFolder.at(run.path) and not run.sound_metrics:
                 run.write_metrics(trial.status, trial.metrics)
 
-    def fail_seat(self, seat: str, reason: str) -> bool:
+    def fail_trial_of(self, worker: str, reason: str) -> bool:
         """Ends the trial of a worker that has died. False if it had none."""
-        trial = next((trial for trial in self.trials() if trial.seat == seat and trial.status == "running"), None)
+        trial = next((trial for trial in self.trials() if trial.worker == worker and trial.status == "running"), None)
         if trial:
             self.end(trial.number, "failed", {}, reason)
             if RunFolder.at(self.folder.trial(trial.number).path):

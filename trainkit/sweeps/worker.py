@@ -39,7 +39,7 @@ class Worker:
         threading.Thread(target=listen, daemon=True).start()
         with streams.tolerant(), self.options.stop.on_signals():
             own_the_process()
-            with slow_imports():  # while the first task is on its way
+            with slow_imports(lightning=True):  # while the first task is on its way
                 import trainkit.jobs.resume  # noqa: F401
             try:
                 while "signal" not in (task := self.tasks.get()):
@@ -64,13 +64,13 @@ class Worker:
         except Exception:  # the trial will meet it again, and fail alone
             return {"crash": traceback.format_exc()}
 
-    def work(self, sweep: str, seat: str, cores: int, own: bool) -> None:
+    def work(self, sweep: str, worker: str, cores: int, own: bool) -> None:
         from trainkit.sweeps.journal import Journal
 
         folder = SweepFolder.open(sweep)
         plan = read_plan(folder)
         journal, elders = Journal(folder, plan), Elders(folder, plan)
-        while not self.options.stop.signal and (trial := journal.claim(seat)):
+        while not self.options.stop.signal and (trial := journal.claim(worker)):
             self.parent.send(claimed=trial.number)
             run = folder.trial(trial.number)
             try:

@@ -89,7 +89,7 @@ def table(
         "id": ids.best_id(source, row_names),
         "names": list(source.columns),
         "order": [name for name in source.columns if name not in names and name not in left_out],
-        "habit": [source.separator, reader.decimal],
+        "notation": [source.separator, reader.decimal],
         "header_rows": source.header_rows,
     }
     data = with_test_file(source.name, Description("table", inputs, field, stored), (x, y), test_path, rows)

@@ -48,10 +48,10 @@ class Column:
 
 
 class Reader:
-    """Reads a sheet's columns. `habit` is the decimal mark of the file that the run was trained on."""
+    """Reads a sheet's columns. `usual_mark` is the decimal mark of the file that the run was trained on."""
 
-    def __init__(self, sheet: Sheet, reading: Reading, habit: str | None = None) -> None:
-        self.sheet, self.reading, self.habit = sheet, reading, habit
+    def __init__(self, sheet: Sheet, reading: Reading, usual_mark: str | None = None) -> None:
+        self.sheet, self.reading, self.usual_mark = sheet, reading, usual_mark
         self.cells = {name: Cells(column, reading.missing) for name, column in sheet.columns.items()}
         self.notes: dict[str, str] = {}  # on how a column was read
 
@@ -61,7 +61,7 @@ class Reader:
         marks = Counter(cells.mark for cells in self.cells.values() if cells.mark and self._numeric_share(cells) > 0.5)
         if len(marks) == 1:
             return next(iter(marks))
-        return self.habit or ("point" if self.sheet.separator in (",", "") else None)
+        return self.usual_mark or ("point" if self.sheet.separator in (",", "") else None)
 
     @staticmethod
     def _numeric_share(cells: Cells) -> float:

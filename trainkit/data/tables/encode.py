@@ -38,8 +38,8 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
     others = [name for name in stored["names"] if name not in description.target.names]
     if not sheet.header_rows and not stored["header_rows"] and len(others) == len(sheet.columns):
         sheet.columns = dict(zip(others, sheet.columns.values()))
-    sheet.trained_on, (separator, habit) = set(stored["names"]), stored["habit"]
-    return read(description, Reader(sheet, reading, habit if separator == sheet.separator else None), labelled)
+    sheet.trained_on, (separator, mark) = set(stored["names"]), stored["notation"]
+    return read(description, Reader(sheet, reading, mark if separator == sheet.separator else None), labelled)
 
 
 def own_table(description: Description, path: Path) -> Reader:

@@ -31,6 +31,6 @@ def metadata(description: Description) -> dict[str, Any]:
         "inputs": [name for column in columns for name in column.inputs],
         "vocabularies": {column.name: column.levels for column in columns if column.levels},
         "columns": list(map(about, columns)),
-        "decimal": "," if (reading["decimal"] or reading["habit"][1]) == "comma" else ".",
+        "decimal": "," if (reading["decimal"] or reading["notation"][1]) == "comma" else ".",
         "date_parts": dates.PARTS,
     }

@@ -25,7 +25,7 @@ def visible_gpus(device: str) -> list[str]:
     return found.stdout.split() if found.returncode == 0 else []
 
 
-class Crew:
+class Pool:
     def __init__(self, workers: int | None, most: int, device: str, stop: Stop) -> None:
         self.gpus, self.stop = visible_gpus(device), stop
         size = max(min(workers or len(self.gpus) or usable_cores(), most), 1)
@@ -34,9 +34,9 @@ class Crew:
         self.children: list[Child] = []
         self.children += map(self._start, range(size))
 
-    def _start(self, seat: int) -> Child:
+    def _start(self, number: int) -> Child:
         env = {"OMP_NUM_THREADS": str(self.cores_each)}
-        env |= {"CUDA_VISIBLE_DEVICES": self.gpus[seat % len(self.gpus)]} if self.gpus else {}
+        env |= {"CUDA_VISIBLE_DEVICES": self.gpus[number % len(self.gpus)]} if self.gpus else {}
         return Child("trainkit.sweeps.worker", self.inbox, env)
 
     def __enter__(self) -> Self:
@@ -47,7 +47,7 @@ class Crew:
             child.kill()
 
     def _messages(self, tick: Callable[[], None] = lambda: None) -> Iterator[tuple[int, Message]]:
-        """What the workers say, by seat. After a signal, it waits until all have saved, and raises Interrupted."""
+        """What the workers say, with their numbers. After a signal, it lets all save, and raises Interrupted."""
         while not self.stop.signal:
             tick()
             with suppress(queue.Empty):
@@ -57,11 +57,11 @@ class Crew:
                 if "stopped" in message:
                     self.stop.signal = self.stop.signal or message["stopped"]
                 elif child in self.children:
-                    seat = self.children.index(child)
+                    number = self.children.index(child)
                     if "exit" in message:
                         child.kill()
-                        self.children[seat] = self._start(seat)
-                    yield seat, message
+                        self.children[number] = self._start(number)
+                    yield number, message
         self.halt(self.stop.signal)
         raise Interrupted(self.stop.signal)
 
@@ -76,21 +76,21 @@ class Crew:
         """Shares `tasks` out, and returns their results in order. One that kills its worker gives {"crash": why}."""
         waiting, doing, results = list(enumerate(tasks))[::-1], {}, {}
 
-        def hand_out(seat: int) -> None:
+        def hand_out(number: int) -> None:
             if waiting:
-                doing[seat], task = waiting.pop()
-                self.children[seat].send(**task)
+                doing[number], task = waiting.pop()
+                self.children[number].send(**task)
 
-        for seat in range(len(self.children)):
-            hand_out(seat)
+        for number in range(len(self.children)):
+            hand_out(number)
         meanwhile()
-        for seat, message in self._messages():
-            if seat in doing and ("done" in message or "exit" in message):
+        for number, message in self._messages():
+            if number in doing and ("done" in message or "exit" in message):
                 died = "exit" in message
-                results[doing.pop(seat)] = (
+                results[doing.pop(number)] = (
                     {"crash": f"its worker {ending(message['exit'])}"} if died else message["done"] or {}
                 )
-                hand_out(seat)
+                hand_out(number)
             if not doing:
                 break
         return [results[index] for index in range(len(tasks))]
@@ -103,24 +103,24 @@ class Crew:
         fail: Callable[[str, str], bool],
         hear: Callable[[Message], None] = lambda message: None,
     ) -> None:
-        """Runs trials until there are no more. `fail(seat, reason)` ends a dead worker's trial, if it had one."""
+        """Runs trials until there are no more. `fail(worker, reason)` ends a dead worker's trial, if it had one."""
 
-        def begin(seat: int) -> None:
-            task = {"sweep": str(folder.path), "seat": f"{launch}-{seat}", "cores": self.cores_each, "own": own}
-            self.children[seat].send(do="work", **task)
+        def begin(number: int) -> None:
+            task = {"sweep": str(folder.path), "worker": f"{launch}-{number}", "cores": self.cores_each, "own": own}
+            self.children[number].send(do="work", **task)
 
         busy, idle_deaths = set(range(len(self.children))), 0
-        for seat in busy:
-            begin(seat)
-        for seat, message in self._messages(lambda: hear({})):
-            if "exit" in message and seat in busy:
+        for number in busy:
+            begin(number)
+        for number, message in self._messages(lambda: hear({})):
+            if "exit" in message and number in busy:
                 reason = f"its worker {ending(message['exit'])}"
-                idle_deaths += not fail(f"{launch}-{seat}", reason)
+                idle_deaths += not fail(f"{launch}-{number}", reason)
                 if idle_deaths >= MOST_IDLE_DEATHS:
                     raise RunFailed(f"the sweep cannot go on: with no trial in hand, {reason}.")
-                begin(seat)
+                begin(number)
             elif "done" in message:
-                busy.discard(seat)
+                busy.discard(number)
             hear(message)
             if not busy:
                 break
