@@ -10,7 +10,7 @@ run: install
 	$(BIN)/python -m trainkit model=lenet optim=adam $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

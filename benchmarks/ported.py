@@ -53,7 +53,7 @@ def windows():
 
 
 def transformer():
-    return language.Transformer(vocab_size=128)
+    return language.Transformer(num_classes=128)
 
 
 class Classifier(pl.LightningModule):

@@ -34,14 +34,14 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
-    def __init__(self, vocab_size, context=64, layers=4, heads=4, width=128):
+    def __init__(self, num_classes, context=64, layers=4, heads=4, width=128):
         super().__init__()
-        self.token, self.position = nn.Embedding(vocab_size, width), nn.Embedding(context, width)
+        self.token, self.position = nn.Embedding(num_classes, width), nn.Embedding(context, width)
         self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
-        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocab_size)
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, num_classes)
         for embedding in (self.token, self.position):
             nn.init.normal_(embedding.weight, std=0.1)
 
-    def forward(self, tokens):  # (rows, positions) to (rows, positions, vocab_size)
+    def forward(self, tokens):  # (rows, positions) to (rows, positions, num_classes)
         x = self.token(tokens) + self.position.weight[: tokens.shape[1]]
         return self.head(self.norm(self.blocks(x)))

@@ -1,9 +1,11 @@
 import gc
 import os
+import sys
 
 # Before torch is imported: tests run side by side, and spinning threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
+import forking
 import pytest
 import torch
 from helpers import GPU
@@ -39,6 +41,13 @@ def no_pictures(request, monkeypatch):
         monkeypatch.setattr(
             "trainkit.training.pictures.draw", lambda state, folder, board: (folder / "curves.png").touch()
         )
+
+
+@pytest.fixture(autouse=True)
+def quick_processes(request, monkeypatch):
+    """Imports would be a third of the suite's time. CUDA does not survive a fork, and nor does much of macOS."""
+    if sys.platform == "linux" and not torch.cuda.is_available() and not request.node.get_closest_marker("spawns"):
+        monkeypatch.setattr("subprocess.Popen", forking.Popen)
 
 
 @pytest.fixture

@@ -10,7 +10,19 @@ import pytorch_lightning as pl
 import torch
 import torch.nn.functional as F
 import yaml
-from helpers import NOISY, TINY, assert_identical, assert_resumes, plain_loop, refused, scalars, train, weights, write
+from helpers import (
+    NOISY,
+    TINY,
+    assert_identical,
+    assert_resumes,
+    customers,
+    plain_loop,
+    refused,
+    scalars,
+    train,
+    weights,
+    write,
+)
 
 import trainkit
 
@@ -32,6 +44,13 @@ def test_metrics_are_torchmetrics_objects_or_functions_and_can_be_monitored():
         assert found[:2] == pytest.approx(found[2:])
     assert run.metrics["best_epoch"] == 2 and run.evaluate()["test/macro"] == run.metrics["test/macro"]
     assert train(*TINY, "monitor=val/loss", "monitor_mode=max").metrics["best_epoch"] == 1
+
+
+def test_a_binary_metric_gets_the_second_classs_probability():
+    customers().to_csv("t.csv", index=False)
+    job = "data=table", "data.path=t.csv", "data.target=churn", "epochs=1"
+    run = train(*job, "metrics.area={_target_:torchmetrics.AUROC,task:binary}")
+    assert run.metrics["test/area"] == pytest.approx(run.metrics["test/auroc"])
 
 
 def test_frozen_parameters_and_their_statistics_stay_as_they_were():

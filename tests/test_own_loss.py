@@ -29,7 +29,9 @@ OWN = """
     def by_word(model, batch):
         assert batch["names"][0].startswith("text")
         words = batch["words"]
-        return {"loss": F.cross_entropy(model(words), words), "mean": words.double().mean(), "weight": len(words)}
+        words = words[words > 3]  # some batches have none left
+        found = {"loss": F.cross_entropy(model(words), words), "mean": words.double().mean(), "weight": len(words)}
+        return found | ({"eight": 8} if 8 in words else {})
 
     class Learned(torch.nn.Module):
         def __init__(self):
@@ -78,11 +80,11 @@ def test_it_trains_as_written_and_reports_each_key_for_every_split(cli):
 
 def test_a_weight_makes_means_over_things_in_one_batch_in_parts_and_on_two_ranks():
     whole = train(*BY_WORD)
-    expected = plain_loop(BY_WORD, lambda model, batch: F.cross_entropy(model(batch["words"]), batch["words"]))
+    expected = plain_loop(BY_WORD, lambda model, b: F.cross_entropy(model(kept := b["words"][b["words"] > 3]), kept))
     torch.testing.assert_close(weights(whole), expected)
-    in_parts = train(*BY_WORD, "batch_size=4", "accumulate=3", "device.count=2")
+    in_parts = train(*BY_WORD, "batch_size=2", "accumulate=6", "device.count=2")
     torch.testing.assert_close(weights(in_parts), expected)
-    for name in ("train/loss", "train/mean", "val/loss", "test/mean"):
+    for name in ("train/loss", "train/mean", "train/eight", "val/loss", "test/mean"):
         assert in_parts.metrics[name] == pytest.approx(whole.metrics[name])
 
 

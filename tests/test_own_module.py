@@ -63,6 +63,28 @@ OWN = """
         def train_dataloader(self):
             return DataLoader(rows(), 50)
 
+    class Late(Lit):
+        def __init__(self):
+            pl.LightningModule.__init__(self)
+            self.lr, self.mark = 0.05, None
+        def setup(self, stage):
+            self.net = torch.nn.Linear(len(self.trainer.datamodule.parts[0][0][0]), 10)
+        def on_validation_epoch_start(self):
+            self.mark = self.current_epoch
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["mark"] = self.mark
+        def on_load_checkpoint(self, checkpoint):
+            self.mark = checkpoint["mark"]
+        def configure_optimizers(self):
+            optimizer = torch.optim.SGD(self.parameters(), 0.1)
+            schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    class Normed(Lit):
+        def __init__(self):
+            super().__init__()
+            self.net.append(torch.nn.BatchNorm1d(10))
+
     def made():
         return Lit()
 """
@@ -138,6 +160,7 @@ def test_its_data_may_be_trainkits_a_dataset_loaders_or_its_own(overrides, steps
         ("schedule=cosine loss=mse", "'loss' is set"),
         ("ema=0.9", "EMAWeightAveraging"),
         ("monitor=val_los", "Did you mean 'val_loss'"),
+        ("callbacks=[{_target_:pytorch_lightning.callbacks.EarlyStopping,monitor:val/loss}]", "mean 'val_loss'"),
         ("data.val_size=0.3", "'data.val_size' is trainkit's"),
         ("data.batch_size=5 batch_size=7", "makes its own batches"),
         ("model._target_=torch.nn.LazyLinear model.out_features=10", "only a LightningModule"),
@@ -165,11 +188,34 @@ def test_averaged_weights_are_the_ones_kept():
     run = assert_resumes(
         12, *WITH_DATA, "callbacks=[{_target_:pytorch_lightning.callbacks.EMAWeightAveraging,decay:0.8}]"
     )
-    own = runpy.run_path("own.py")
-    held_out = eval(Path("held-out").read_text().splitlines()[0])
-    x, y = own["rows"]()[held_out]
-    assert torch.nn.functional.cross_entropy(run.model.net(x), y).item() == pytest.approx(run.metrics["test_loss"])
+    assert held_out_loss(run.model.net) == pytest.approx(run.metrics["test_loss"])
     assert run.metrics["test_loss"] != train(*WITH_DATA).metrics["test_loss"]
+
+
+def held_out_loss(net):
+    x, y = runpy.run_path("own.py")["rows"]()[eval(Path("held-out").read_text().splitlines()[0])]
+    return torch.nn.functional.cross_entropy(net(x), y).item()
+
+
+def test_layers_from_setup_and_state_from_hooks_go_with_the_best_weights():
+    job = *WITH_DATA, "model._target_=own.Late"
+    run = train(*job)
+    assert run.model.mark == run.metrics["best_epoch"] - 1 < 2
+    assert run.evaluate()["test_loss"] == run.metrics["test_loss"] == pytest.approx(held_out_loss(run.model.net))
+    assert trainkit.resume(run.path, "epochs=4", quiet=True).metrics["step"] == 36
+    started = train(*job, f"init={run.path}", "seed=1", "clip_norm=1e-9")
+    torch.testing.assert_close(weights(started), weights(run, "best"))
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_stochastic_average_is_what_is_kept():
+    swa = "callbacks=[{_target_:pytorch_lightning.callbacks.StochasticWeightAveraging,swa_lrs:0.01,swa_epoch_start:2}]"
+    run, own = train(*WITH_DATA, "model._target_=own.Normed", swa), runpy.run_path("own.py")
+    pl.seed_everything(0)
+    module, callback = own["Normed"](), pl.callbacks.StochasticWeightAveraging(0.01, 2)
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=3, logger=False, enable_checkpointing=False, callbacks=callback)
+    trainer.fit(module, own["Data"]())
+    torch.testing.assert_close(run.model.state_dict(), module.state_dict())
 
 
 def test_it_is_swept_and_trains_on_two_ranks():

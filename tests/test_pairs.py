@@ -82,17 +82,19 @@ def cases():
         yield case
 
 
-def drawing_once(cases):
-    """The pictures depend on the data and the precision alone."""
-    drawn = set()
+def doing_once(cases):
+    """The pictures depend on the data and the precision alone, and an export on no optimizer."""
+    done = set()
     for case in cases:
-        new = set() if refusal(case) else {case["data"], case["precision"]} - drawn
-        drawn |= new
-        yield pytest.param(case, marks=[pytest.mark.draws] * bool(new), id="-".join(case.values()))
+        new = set() if refusal(case) else set(case.items()) - done
+        done |= new
+        axes = {axis for axis, _ in new}
+        draws = [pytest.mark.draws] * bool(axes & {"data", "precision"})
+        yield pytest.param(case, bool(axes - {"optim"}), marks=draws, id="-".join(case.values()))
 
 
-@pytest.mark.parametrize("case", drawing_once(cases()))
-def test_each_pair_trains_resumes_predicts_and_exports_or_is_refused_with_the_reason(case):
+@pytest.mark.parametrize(("case", "exports"), doing_once(cases()))
+def test_each_pair_trains_resumes_predicts_and_exports_or_is_refused_with_the_reason(case, exports):
     write("own.py", OWN)
     settings, inputs = DATA[case["data"]]()
     arguments = [f"{key}={value}" for key, value in case.items()]
@@ -107,4 +109,4 @@ def test_each_pair_trains_resumes_predicts_and_exports_or_is_refused_with_the_re
     assert np.isfinite(run.probabilities(inputs) if run.classes else run.predict(inputs)).all()
     # ONNX is much the slower, so only some cases take it.
     onnx = case["precision"] in ("32", "64") and case["optim"] in ("adam", "sgd")
-    assert run.export(format="onnx" if onnx else "pt2").stat().st_size > 1000
+    assert not exports or run.export(format="onnx" if onnx else "pt2").stat().st_size > 1000

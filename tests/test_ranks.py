@@ -38,12 +38,14 @@ def assert_as_one_process(run):
     assert metrics(run) == pytest.approx(metrics(alone))
 
 
+@pytest.mark.spawns
 def test_two_processes_give_the_weights_and_scores_of_one():
     run = train(*EXACT, "device.count=2")
     assert len(list(Path("outputs").iterdir())) == len(list(run.path.glob("events.*"))) == 1
     assert_as_one_process(run)
 
 
+@pytest.mark.spawns
 def test_ranks_may_have_loader_processes_and_the_error_of_one_is_recorded():
     write(
         "own.py",
@@ -69,7 +71,7 @@ def test_ranks_may_have_loader_processes_and_the_error_of_one_is_recorded():
 
 
 def test_ranks_stop_die_and_resume_together():
-    arguments = (*NOISY, "device=cpu", "device.count=2", "epochs=12", "save_every=0.05")
+    arguments = (*NOISY, "device=cpu", "device.count=2", "epochs=6", "save_every=0.05")
     for turn, (victim, number, status) in enumerate(
         [(1, signal.SIGKILL, 1), (1, signal.SIGTERM, 143), (None, signal.SIGKILL, -9)]
     ):

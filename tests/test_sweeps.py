@@ -125,6 +125,7 @@ def test_a_sweep_settles_one_monitor_that_compares(overrides, chosen, monitor):
     )
 
 
+@pytest.mark.spawns
 def test_a_grid_gives_an_answer(cli):
     customers().to_csv("t.csv", index=False)
     fixed = ("data=table", "data.path=t.csv", "data.target=spend", "epochs=3", "device=cpu", "threads=1")

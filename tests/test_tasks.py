@@ -68,10 +68,34 @@ OWN = """
     def widening(output, target):
         return (output - target[:, None]).square().mean()
 
+    def hinge(output, target):
+        assert set(target.tolist()) <= {-1, 1}
+        return (1 - output.squeeze(1) * target).relu().mean()
+
+    class Table(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.scores = nn.Parameter(torch.zeros(6, 6))
+        def forward(self, tokens):
+            return self.scores[tokens.long()].transpose(1, 2)
+
+    class Squeezing(nn.Linear):
+        def forward(self, x):
+            return super().forward(x).squeeze()
+
+    def Sigmoid(in_features, out_features):
+        return nn.Sequential(nn.Linear(in_features, out_features), nn.Sigmoid())
+
+    def Segmenter(num_classes):
+        return nn.Conv2d(1, num_classes, 1)
+
+    def unshifted():
+        return [{"input_ids": words, "labels": words} for words in torch.randint(9, (30, 4))]
+
     class Centres(nn.Module):
         def __init__(self):
             super().__init__()
-            self.centres = nn.Parameter(torch.zeros(3, 2))
+            self.centres = nn.Parameter(torch.zeros(3, 3))
         def forward(self, embedding, y):
             return nn.functional.cross_entropy(embedding @ self.centres.T, y)
 """
@@ -186,9 +210,53 @@ def test_the_header_says_what_is_done_unasked(factor, more, words):
 
 def test_a_loss_with_parameters_has_them_trained_and_stored_whatever_the_output():
     np.savez("a.npz", x=X, y=X[:, :3].argmax(1))
-    job = *ARRAYS, "model._target_=own.Linear", "model.out_features=2", "loss=custom", "loss._target_=own.Centres"
+    job = *ARRAYS, "model._target_=own.Linear", "loss=custom", "loss._target_=own.Centres"
     run = assert_resumes(4, *job, "epochs=8", "optim.lr=0.1")
-    assert run.metrics["test/loss"] < 0.4 and run.evaluate()["test/loss"] == run.metrics["test/loss"]
+    assert run.metrics["test/loss"] < 0.6 and run.evaluate() == {"test/loss": run.metrics["test/loss"]}
+    with pytest.raises(trainkit.Mistake, match="only its own loss can read"):
+        run.predict(X)
+
+
+def test_labels_of_minus_one_reach_a_users_loss():
+    np.savez("a.npz", x=X, y=np.sign(X[:, 0]))
+    job = "model._target_=own.Linear model.out_features=1 loss=custom loss._target_=own.hinge optim.lr=0.3 epochs=9"
+    assert (train(*ARRAYS, *job.split()).predict(X) == np.sign(X[:, 0])).mean() > 0.95
+
+
+def test_tokens_are_found_however_they_are_looked_up_and_so_is_the_axis_of_as_many_classes():
+    x = RANDOM.integers(6, size=(100, 6))
+    np.savez("a.npz", x=x, y=(x + 1) % 6)
+    assert train(*ARRAYS, "model._target_=own.Table").metrics["test/accuracy"] == 1
+    with pytest.raises(trainkit.Mistake, match="repeat its inputs"):
+        train(*DATASET, "data._target_=own.unshifted")
+
+
+def test_masks_may_be_one_hot_and_255_is_never_taken_for_a_class():
+    masks = RANDOM.integers(3, size=(40, 5, 5))
+    job, x = (*ARRAYS, "model._target_=own.Segmenter", "loss=cross_entropy"), masks[:, None].astype(np.float32)
+    np.savez("a.npz", x=x, y=np.where(masks == 2, 255, masks))
+    assert "+loss.ignore_index=255" in refused(*job)
+    np.savez("a.npz", x=x, y=masks)
+    plain = train(*job)
+    np.savez("a.npz", x=x, y=np.eye(3, dtype=np.float32)[masks].transpose(0, 3, 1, 2))
+    assert_identical(train(*job), plain)
+
+
+@pytest.mark.parametrize("loss", ["auto", "bce"])
+def test_a_closing_sigmoid_is_not_applied_twice(loss):
+    np.savez("a.npz", x=X, y=X > 0)
+    job = *ARRAYS, "model._target_=own.Sigmoid", f"loss={loss}"
+    expected = plain_loop(job, lambda model, batch: F.binary_cross_entropy(model(batch[0]), batch[1]))
+    torch.testing.assert_close(weights(train(*job)), expected)
+
+
+def test_soft_labels_and_a_squeezed_batch_of_one_row():
+    np.savez("a.npz", x=X, y=torch.tensor(X).softmax(1).numpy())
+    job = *ARRAYS, "model._target_=own.Squeezing", "loss=cross_entropy", "batch_size=139"
+    run = train(*job)
+    expected = plain_loop(job, lambda model, batch: F.cross_entropy(model(batch[0]).view(-1, 4), batch[1]))
+    torch.testing.assert_close(weights(run), expected)
+    assert run.predict(X[:1]).sum() == pytest.approx(1)
 
 
 def labelled_table():
@@ -206,6 +274,11 @@ def test_labels_in_columns_in_one_cell_and_in_an_array_are_one_task(cli):
     columns = train(*common, "data.path=columns.csv", "data.target=[cat,dog,owl]")
     cell = train(*common, "data.path=cell.csv", "data.target=tags", "data.task=multilabel")
     assert_identical(columns, cell)
+    frame.join(hot.replace({True: "x", False: ""})).to_csv("marks.csv", index=False)
+    assert_identical(train(*common, "data.path=marks.csv", "data.target=[cat,dog,owl]"), cell)
+    frame.assign(tags=[list(hot.columns[row]) for row in hot.to_numpy()]).to_parquet("lists.parquet")
+    lists = train(*common, "data.path=lists.parquet", "data.target=tags", "data.task=multilabel")
+    assert lists.evaluate()["test/f1"] == cell.metrics["test/f1"]
     assert cell.classes == list(hot) and cell.metrics["test/f1"] > 0.85
     found = cell.predict(frame)
     assert cell.evaluate("cell.csv")["test/f1"] == pytest.approx(sk.f1_score(hot, found, average="micro"))

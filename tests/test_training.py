@@ -337,13 +337,15 @@ def test_trainer_options_count_steps(option, steps, validations):
 
 
 def test_python_calls_leave_the_process_as_they_found_it():
+    frozen = gc.get_freeze_count()
+
     def state():
         return (
             os.getcwd(), dict(os.environ), torch.get_num_threads(), torch.get_rng_state().tolist(), random.getstate(),
             np.random.get_state()[1].tolist(), torch.are_deterministic_algorithms_enabled(), list(warnings.filters),
             torch.backends.cudnn.deterministic, signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM),
             logging.getLogger("pytorch_lightning").level, list(logging.getLogger().handlers),
-            gc.isenabled(), gc.get_freeze_count(),
+            gc.isenabled(), gc.get_freeze_count() > frozen,
         )  # fmt: skip
 
     before = state()

@@ -5,7 +5,18 @@ from pathlib import Path
 from typing import Any
 
 from trainkit.config.overrides import Override
-from trainkit.config.rules import COLUMN_TYPES, COMPONENT, MAPPING, METRICS, OWNED, RULES, RULES_BY_OPTION, Rule, one_of
+from trainkit.config.rules import (
+    COLUMN_TYPES,
+    COMPONENT,
+    MAPPING,
+    METRICS,
+    NOT_NEGATIVE,
+    OWNED,
+    RULES,
+    RULES_BY_OPTION,
+    Rule,
+    one_of,
+)
 from trainkit.config.sources import option_of, root_values, shipped
 from trainkit.config.tree import COMPONENTS, GROUPS, MAY_BE_LEFT_OUT, Config, Values, flatten
 from trainkit.errors import nearest
@@ -116,6 +127,11 @@ def _group(config: Config, group: str, plainly_set: set[str]) -> Iterator[str]:
             if key == "data.types" and isinstance(value, dict):
                 for column, kind in value.items():
                     yield from _check(config, f"{key}.{column}", kind, one_of(*COLUMN_TYPES))
+            elif key == "optim.groups" and RULES[key].allows(value):
+                for number, each in enumerate(value):
+                    for part in (part for part in each if f"optim.{part}" in RULES):
+                        allowed = NOT_NEGATIVE if part == "lr" else RULES[f"optim.{part}"]
+                        yield from _check(config, f"{key}.{number}.{part}", each[part], allowed)
             elif key == "data.augment" and isinstance(value, dict):
                 for part, setting in value.items():
                     if rule := RULES.get(f"{key}.{part}"):

@@ -46,6 +46,8 @@ def from_dataset(
     else:
         pairs = {split: separate(batch, name) for split, batch in samples.items()}
         x = pairs["train"][0]
+        if isinstance(samples["train"], Mapping):
+            _refuse_copying(name, *pairs["train"])
         inputs = _stacked_field(x, ranges) if stacked else Anything.of(x, untouched=False)
         target, ys = _read_targets(sources, pairs, inputs, purpose.as_stored(splitter), workers)
         samples = {split: x if ys else (x, torch.from_numpy(y)) for split, (x, y) in pairs.items()}
@@ -94,6 +96,15 @@ def _datasets(name: str, found: Any) -> dict[str, Any]:
     return datasets
 
 
+def _refuse_copying(name: str, x: Any, y: np.ndarray) -> None:
+    tokens = [leaf.numpy() for leaf in leaves(x) if leaf.shape == y.shape and not leaf.is_floating_point()]
+    if y.ndim == 2 and y.max() > 1 and any(((each == y) | (y < 0)).all() for each in tokens):
+        raise Mistake(
+            f"the labels of {name} repeat its inputs, so a built-in loss would teach the model to copy them. "
+            "If the model shifts them itself, write a compute_loss that gives model(**batch).loss."
+        )
+
+
 def _spread(count: int, most: int = SAMPLE_ROWS) -> list[int]:
     return np.unique(np.linspace(0, count - 1, min(count, most), dtype=int)).tolist()
 
@@ -107,7 +118,11 @@ def _pixel_ranges(dataset: Any, splitter: Splitter) -> dict[str, list[float]]:
 
 def _stacked_field(x: torch.Tensor, ranges: dict[str, list[float]]) -> Input:
     shape, dtype = list(x.shape[1:]), x.numpy().dtype.name
-    return fields.Image(shape, dtype, ranges=ranges) if len(shape) == 3 else fields.Array(shape, dtype)
+    return (
+        fields.Image(shape, dtype, ranges=ranges)
+        if len(shape) == 3
+        else fields.Array(shape, dtype, whole=dtype == "uint8")
+    )
 
 
 def _read_targets(

@@ -11,6 +11,7 @@ from trainkit.errors import Mistake, listing
 
 CLASSIFICATION, MULTILABEL, REGRESSION = Classes.TASK, Labels.TASK, Quantity.TASK
 FEW = 20  # a target with up to this many whole numbers is taken for classes
+VOID = 255  # in masks
 MOST_IN_A_MASK = 200  # classes. With more values, it is a picture.
 
 
@@ -22,6 +23,7 @@ class Purpose:
     loss_suits: str | None = None  # the task that the chosen loss is made for
     ignore_index: int | None = -100
     own_model: bool = False
+    own_loss: bool = False
     untouched: bool = False  # whether the user's own code takes whole batches
 
     def as_stored(self, splitter: Splitter) -> "Purpose":
@@ -79,10 +81,21 @@ def has_positions(y: np.ndarray, inputs: Input, purpose: Purpose, ragged: bool =
 
 def positions(values: np.ndarray, sample: np.ndarray, purpose: Purpose) -> Positions:
     """`values` are the distinct labels."""
-    ignored = purpose.ignore_index
+    ignored, axes = purpose.ignore_index, max(sum(side > 1 for side in sample.shape[1:]), 1)
+    exclusive = sample.ndim > 3 and sample.shape[1] > 1 and _is_binary(values) and (sample.sum(1) == 1).all()
+    if exclusive and purpose.loss_suits != MULTILABEL:
+        return Positions(count=sample.shape[1], axes=axes - 1, one_hot=True)
+    others = values[values != VOID]
+    if axes > 1 and ignored != VOID and VOID in values and others.max(initial=0) < MOST_IN_A_MASK:
+        if not purpose.own_loss or others.max(initial=0) == 0:
+            raise Mistake(
+                f"the masks have the label {VOID} beside {listing(others.astype(int), 4)}. If it marks pixels to leave "
+                f"out, set loss=cross_entropy +loss.ignore_index={VOID}. If it means 1, divide the masks by it."
+            )
+        ignored = VOID
     count = max(int(values[values != ignored].max(initial=0)) + 1, 2)
     _refuse_count(count)
-    return Positions(count=count, axes=max(sum(side > 1 for side in sample.shape[1:]), 1), ignored=ignored)
+    return Positions(count=count, axes=axes, ignored=ignored)
 
 
 def _without_ignored(values: np.ndarray, purpose: Purpose) -> tuple[np.ndarray, int | None]:

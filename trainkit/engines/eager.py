@@ -1,6 +1,6 @@
 """The engine that takes one step after another from Python."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from trainkit import devices
 from trainkit.data.batches import Batch
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.engines.average import Average
-from trainkit.engines.step import Step
+from trainkit.engines.step import Part, Step
 from trainkit.engines.work import Work
 
 
@@ -20,7 +20,7 @@ class Stepped(NamedTuple):
     """Still on the device: nothing in an engine waits for it."""
 
     loss: Tensor
-    parts: Mapping[str, Tensor]
+    parts: list[Part]
 
 
 class Engine:

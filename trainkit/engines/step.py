@@ -1,8 +1,8 @@
 """The optimizer step. Every path, plain or fast, runs this one."""
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,12 +12,21 @@ from torch.optim import Optimizer
 from trainkit.data.batches import Batch
 from trainkit.engines.work import Work
 from trainkit.errors import Mistake
+from trainkit.tasks import Loss
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
     """Whether it evaluates the loss by itself, many times a step, as LBFGS does."""
     closure = inspect.signature(type(optimizer).step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
+
+
+class Part(NamedTuple):
+    """What a task reports of a batch besides its loss."""
+
+    means: Mapping[str, Tensor]
+    weight: Tensor | int  # what they are over
+    share: float  # of each such thing, in its step
 
 
 class Step:
@@ -29,7 +38,7 @@ class Step:
         self.needs_closure = needs_closure(optimizer)
         # Of the last step.
         self.unclipped_norm: Tensor | None = None
-        self.parts: dict[str, Tensor] = {}  # what the task reports besides its loss, and the mean `weight` of a row
+        self.parts: list[Part] = []
         # The joints at which Lightning's hooks and the speed-ups come in.
         self.forward: Callable[..., Any] = self.task.model
         self.backward: Callable[[Tensor], object] = Tensor.backward
@@ -52,16 +61,15 @@ class Step:
         self.notify("on_before_zero_grad")
         for parameter in self.parameters:  # zero_grad, without the profiler span that costs more than it does
             parameter.grad = None
+        self.parts = []
         if len(batches) == 1 and self.ranks.world == 1:
-            loss, weight, parts = self.task.loss(batches[0], self.forward)
+            loss, weight, _ = self._loss(batches[0])
             if weight is not None and self.task.may_weigh_nothing:
                 loss = loss * (weight > 0)
             self._backward(loss)
-            loss, weight = loss.detach(), None if weight is None or self.task.IN_ROWS else weight / batches[0].rows
+            loss = loss.detach()
         else:
-            loss, weight, parts = self._in_parts(batches)
-        if not self.task.IN_ROWS:
-            self.parts = {**parts} if weight is None else {**parts, "weight": weight}
+            loss = self._in_parts(batches)
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         self.notify("on_before_optimizer_step")
@@ -74,19 +82,25 @@ class Step:
     def _backward(self, loss: Tensor) -> None:
         self.backward(self.scaler.scale(loss) if self.scaler else loss)
 
-    def _in_parts(self, batches: Sequence[Batch]) -> tuple[Tensor, Tensor | None, dict[str, Tensor]]:
+    def _loss(self, batch: Batch) -> Loss:
+        found = self.task.loss(batch, self.forward)
+        if not self.task.IN_ROWS:
+            self.parts.append(
+                Part(found.parts, batch.rows if found.weight is None else found.weight, batch.share / batch.rows)
+            )
+        return found
+
+    def _in_parts(self, batches: Sequence[Batch]) -> Tensor:
         """As one large batch over all ranks. What a mean is over is known only afterwards, so it is divided then."""
-        totals: dict[str, Any] = {}
-        weights = []
+        losses, weights = [], []
         for batch in batches:
-            loss, weight, parts = self.task.loss(batch, self.forward)
+            loss, weight, _ = self._loss(batch)
             share: Any = batch.share if weight is None else (weight + (weight == 0)) * (batch.share / batch.rows)
             self._backward(loss := loss * share)
+            losses.append(loss.detach())
             weights += [] if weight is None else [weight * (batch.share / batch.rows)]
-            for name, value in {"loss": loss.detach(), **{name: part * share for name, part in parts.items()}}.items():
-                totals[name] = totals.get(name, 0) + value
         if not weights:
-            return totals.pop("loss"), None, totals
+            return torch.stack(losses).sum()
         if len(weights) < len(batches):
             raise Mistake("compute_loss gives a 'weight' for some batches only. Give one for all, or for none.")
         for_a_row = self.ranks.mean(torch.stack(weights).sum())
@@ -94,8 +108,7 @@ class Step:
         for parameter in self.parameters:
             if parameter.grad is not None:
                 parameter.grad.mul_(factor)
-        totals = {name: value * factor for name, value in totals.items()}
-        return totals.pop("loss"), for_a_row, totals
+        return torch.stack(losses).sum() * factor
 
     def gradient_norm(self) -> float:
         """The last step's, before it was clipped by norm."""

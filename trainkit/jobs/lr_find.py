@@ -24,7 +24,7 @@ from trainkit.training.recipe import TaskRecipe
 
 RATES = np.geomspace(1e-6, 10, 150)
 SMOOTHING = 0.8
-BELOW_THE_LOWEST = 8  # at the rate with the lowest loss, training is already about to fail
+BELOW_THE_LOWEST = 3  # at the rate with the lowest loss, training is already about to fail
 
 
 def lr_find(config: Config, picture: Path | None) -> float:

@@ -1,5 +1,6 @@
 """Which score picks a run's best epoch, and which way it goes."""
 
+import re
 from collections.abc import Collection
 
 from trainkit.config.tree import Config
@@ -7,6 +8,8 @@ from trainkit.errors import Mistake, listing, suggest
 from trainkit.training.monitor import Monitor, direction
 from trainkit.training.progress import is_validation
 from trainkit.training.recipe import TaskRecipe
+
+THE_WHOLE_LOSS = {"val", "valid", "validation", "loss", "total", "avg", "mean", "epoch", "dataloader", "idx", "0"}
 
 
 def for_task(config: Config, recipe: TaskRecipe) -> Monitor:
@@ -27,13 +30,17 @@ def for_task(config: Config, recipe: TaskRecipe) -> Monitor:
 
 
 def for_module(config: Config, logged: Collection[str]) -> Monitor:
-    """`logged` is what a first batch gave. With no validation loss among that, the last epoch is kept."""
+    """`logged` is what a first batch gave. With no validation score among that, the last epoch is kept."""
     if (name := config["monitor"]) and name not in logged:
         advice = suggest(name, logged) if logged else "Call self.log in it."
         raise Mistake(f"monitor={name} is not among what the module logs in its first epoch. {advice}")
-    losses = sorted((each for each in logged if is_validation(each) and "loss" in each.lower()), key=len)
-    if name or losses:
-        return _directed(config, name or losses[0], None)
+    validated = [each for each in logged if is_validation(each) and direction(each)]
+    choices = [each for each in validated if "loss" in each.lower()] or validated[:1] * (len(validated) == 1)
+    choices = [each for each in choices if set(re.split(r"[\W_]+", each.lower())) <= THE_WHOLE_LOSS][:1] or choices
+    if not name and choices[1:]:
+        raise Mistake(f"which of {listing(choices)} should pick the best epoch? Set monitor=.")
+    if name or choices:
+        return _directed(config, name or choices[0], None)
     if config["patience"] or config["monitor_mode"]:
         raise Mistake(f"patience and monitor_mode need a monitor. The module logs {listing(logged) or 'nothing'}.")
     return Monitor("")

@@ -84,7 +84,12 @@ def try_out(config: Config, recipe: TaskRecipe, steps: int) -> None:
         for key in group.keys() - {"match", *optimizer.defaults}:  # torch would keep it, and never read it
             raise Mistake(f"{name} has no '{key}' (optim.groups.{number}). {suggest(key, optimizer.defaults)}")
     with refusals(f"schedule '{label(config, 'schedule')}'"):
+        rates = {group.get("lr") for group in optimizer.param_groups}
         recipe.make_schedule(optimizer, steps * recipe.epochs, steps)
+    if len(rates) > len(now := {group.get("lr") for group in optimizer.param_groups}) and now != {0}:
+        raise Mistake(
+            "this schedule overwrites the rates of optim.groups. Give it one for each group, or use schedule=onecycle."
+        )
     several = recipe.processes > 1
     if needs_closure(optimizer) and (several or recipe.task.terms.precision == "16"):
         reason = "several devices" if several else "precision=16, whose loss is scaled"

@@ -13,7 +13,7 @@ from trainkit.data.dataset import Data
 from trainkit.errors import Mistake, Problems, RunFailed
 from trainkit.jobs import monitoring, optimizing
 from trainkit.runs.folder import RunFolder
-from trainkit.training import module_state, stock
+from trainkit.training import module_trials, stock
 from trainkit.training.recipe import ModuleRecipe, Recipe
 
 IGNORED = {
@@ -115,9 +115,10 @@ def try_out(config: Config, recipe: Recipe, record: Values) -> Values:
     if reason := stock.foreign(type(recipe.data.loaders)):
         raise Mistake(f"data: {reason}")
     try:
-        tried = module_state.try_out(recipe)
+        tried = module_trials.try_out(recipe)
     except (MisconfigurationException, RunFailed) as error:
         raise Mistake(" ".join(str(error).split())) from None
+    Problems(stock.check_monitors(recipe.callbacks, tried.logged)).report()
     optimizing.outlast_budget(config, recipe, tried.steps_per_epoch, record)
     monitor = monitoring.for_module(config, tried.logged)
     return {"monitor": monitor.name, "monitor_mode": monitor.mode}

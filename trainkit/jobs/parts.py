@@ -1,5 +1,6 @@
 """The model and its task, built from a config. Using a stored run needs these alone, and so imports no Lightning."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,6 +48,9 @@ def build_task(
     terms = Terms(name, precision, device, batch_size, config.has_own("model"), own_code, scaling, metrics)
     if config.has_own_module or config["compute_loss"]:
         return (OwnSteps if config.has_own_module else OwnLoss)(model, criterion, description, terms)
+    # A loss with a matrix of its own, as ArcFace has, makes the scores itself. The output is then an embedding.
+    if isinstance(criterion, nn.Module) and any(parameter.ndim > 1 for parameter in criterion.parameters()):
+        description = replace(description, output=UNKNOWN)
     kind = AnyOutput if description.output == UNKNOWN else Task.BY_TARGET[type(description.target)]
     return kind(model, criterion, description, terms)
 

@@ -31,7 +31,9 @@ def purpose_of(config: Config) -> Purpose:
     loss, task = config.values.get("loss", {}), config["data"].get("task")
     suits = SUITS.get(option_of("loss", loss.get("_target_")) or loss.get("_target_", ""))
     ignored = loss.get("ignore_index", None if suits in (MULTILABEL, REGRESSION) else -100)
-    return Purpose(task, suits, ignored, config.has_own("model"), untouched=not loss)
+    return Purpose(
+        task, suits, ignored, config.has_own("model"), config.has_own("loss") and not suits, untouched=not loss
+    )
 
 
 def load_data(config: Config, loaded: dict[str, Data] | None = None) -> Data:

@@ -17,7 +17,7 @@ from trainkit.config.tree import Config, Values, without
 from trainkit.config.validate import AUTO, validate
 from trainkit.data.augment import Augment
 from trainkit.data.dataset import Data
-from trainkit.data.description import Description
+from trainkit.data.description import PROBABILITIES, Description
 from trainkit.data.fields import Columns, Target
 from trainkit.data.nested import moved
 from trainkit.data.seeds import derive, seed_globals
@@ -26,14 +26,15 @@ from trainkit.engines import speed
 from trainkit.errors import Mistake, Problems
 from trainkit.jobs import monitoring, optimizing, own_module
 from trainkit.jobs.options import Options
-from trainkit.jobs.parts import build_model, build_task
+from trainkit.jobs.parts import build_model, build_task, label
 from trainkit.jobs.reading import data_node, load_data
 from trainkit.runs import checkpoints, kept
 from trainkit.runs.folder import open_run
 from trainkit.tasks import Task, probe
-from trainkit.training import fit, generators, stock
+from trainkit.training import fit, generators, module_trials, stock
 from trainkit.training.monitor import Monitor
 from trainkit.training.recipe import ModuleRecipe, Recipe, TaskRecipe
+from trainkit.training.state import cloned
 
 PASSED_ON = "epochs seed accumulate clip_norm clip_value patience fast compile save_every log_every report_every"
 
@@ -58,7 +59,8 @@ def make_recipe(
     cores = min(options.cores_each(config), torch.get_num_threads())
     chosen = record.get("speed") or (speed.choose(recipe.work(), cores) if isinstance(recipe, TaskRecipe) else {})
     threads = config["threads"] or min(chosen.get("threads", cores), options.cores)  # a machine may be smaller
-    notes += _start_from(config["init"], recipe) if init and config["init"] else []
+    if init and config["init"]:
+        recipe = _start_from(config["init"], recipe)
     return replace(recipe, speed=chosen | {"threads": threads}, notes=(*notes, *recipe.notes))
 
 
@@ -74,7 +76,7 @@ def _first_checks(config: Config, ranks: Ranks) -> tuple[torch.device, list[str]
 
 
 def _check_signatures(config: Config) -> list[str]:
-    sizes = Description("", Columns([1], ""), Target()).sizes() | {"vocab_size": 1}
+    sizes = Description("", Columns([1], ""), Target()).sizes()
     schedule = config.values.get("schedule")
     nodes = {
         "data": (data_node(config), ["splitter", "purpose", *["batch_size"] * config.has_own_module]),
@@ -123,9 +125,9 @@ def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.devi
             own_module.refuse_loaders(data)
             _to_training_mode(model)
             data = data.described(_as_the_model_sees_it(config, data, model, device, batch_size))
-            if chose_loss and (name := Task.BY_TARGET[type(data.description.target)].better_loss(data.description)):
-                config.values["loss"] = {"_target_": name, "reduction": config["loss"]["reduction"]}
+            _suit_loss_to_output(config, data.description, chose_loss)
         task = build_task(config, model, data.description, device, batch_size)
+        data = replace(data, description=task.description)
         optimizing.freeze(task, config["freeze"])
     with problems.collect(), refusals("callbacks"):
         callbacks = instantiate(config["callbacks"])
@@ -193,13 +195,28 @@ def _as_the_model_sees_it(config: Config, data: Data, model: nn.Module, device: 
     def prepare(description: Description, x: Any) -> Any:
         return moved(description.inputs.module(devices.weight_dtype(str(config["precision"])))(x), device)
 
-    description = probe.with_indices(data.description, data.splits["train"], model, prepare)
+    description = (
+        probe.with_indices(data, model, prepare)
+        if config.has_own("model") or label(config, "model") == "sequential"
+        else data.description
+    )
     if config["compute_loss"]:
         return description
     own_loss = config.has_own("loss") and not config["loss"]["_target_"].startswith("torch.nn.")
     if not config.has_own("model") and Task.BY_TARGET[type(description.target)].FLAT:
         return description
     return probe.look(replace(data, description=description), model, prepare, rows, own_loss)
+
+
+def _suit_loss_to_output(config: Config, description: Description, was_auto: bool) -> None:
+    name = Task.BY_TARGET[type(description.target)].better_loss(description) if was_auto else None
+    # loss=bce is what a script's nn.BCELoss becomes, and a second sigmoid would spoil it. A stored run stays as it is.
+    if description.output == PROBABILITIES and label(config, "loss") == "bce" and not config.settled:
+        name = "torch.nn.BCELoss"
+    if name:
+        kept = {"reduction": config["loss"]["reduction"]} if was_auto else config["loss"]
+        config.values["loss"] = kept | {"_target_": name}
+        Problems(_check_signatures(config)).report()
 
 
 def _try_out(config: Config, recipe: TaskRecipe, record: Values) -> TaskRecipe:
@@ -219,13 +236,20 @@ def _try_out(config: Config, recipe: TaskRecipe, record: Values) -> TaskRecipe:
         if recipe.trainer:
             fit.make_trainer(recipe, [])
             problems += fit.check_limits(recipe)
+    scores = [*recipe.task.metric_names(), *recipe.task.terms.metrics]
+    problems += stock.check_monitors(
+        recipe.callbacks, [f"{split}/{name}" for split in ("val", "train") for name in scores]
+    )
     problems.report()
     unchecked = ["note    with no validation split, the epoch that is kept is unchecked"] * ("val" not in recipe.splits)
     return replace(recipe, notes=tuple(unchecked))
 
 
-def _start_from(init: str, recipe: Recipe) -> list[str]:
+def _start_from(init: str, recipe: Recipe) -> Recipe:
     """Only weights are read, so no code of that run's is ever run."""
+    if isinstance(recipe, ModuleRecipe):
+        module_trials.set_up(recipe)
     source = open_run(init)
-    outcome = checkpoints.load_what_fits(recipe.model, source)
-    return [f"init    {outcome}{kept.other_meanings(source, recipe.data.description)}"]
+    outcome = checkpoints.load_what_fits(recipe.model, source) + kept.other_meanings(source, recipe.data.description)
+    recipe = replace(recipe, notes=(f"init    {outcome}", *recipe.notes))
+    return replace(recipe, initial=cloned(recipe.model.state_dict())) if isinstance(recipe, ModuleRecipe) else recipe

@@ -45,8 +45,10 @@ class Trained:
             chosen = devices.choose(device, str(config["precision"]))
             model = build_model(config, self.description, chosen)
             task = build_task(config, model, self.description, chosen, self.folder.record.get("batch_size", 1))
+            if config.has_own_module and best["state_dict"].keys() - model.state_dict().keys():
+                task = self._module_recipe(config, device).task
             try:
-                task.load(checkpoints.without_masks(best["state_dict"], model), best.get("loss", {}))
+                task.load(best | {"state_dict": checkpoints.without_masks(best["state_dict"], task.model)})
             except RuntimeError as error:
                 reason = " ".join(str(error).split())[:300]
                 raise Mistake(f"{shown(self.folder.best)} does not fit the model in config.yaml: {reason}") from None
@@ -93,25 +95,30 @@ class Trained:
             mistake.add_note("A run keeps no copy of its data. If that has moved, add data.path=NEW; or give INPUT.")
             raise
 
-    def _as_its_module_does(self, config: Config, given: Split | None) -> dict[str, float]:
+    def _module_recipe(self, config: Config, device: str) -> Any:
+        """With its data, and with the layers that it makes only under a Trainer."""
         from trainkit.jobs.options import Options
         from trainkit.jobs.recipe import make_recipe
-        from trainkit.training import generators, module_state
+        from trainkit.training.module_trials import set_up
 
-        alone = {"count": 1, "nodes": 1, "type": "cpu" if config["device"]["type"] == "cpu" else "auto"}
-        config = replace(config, values=config.values | {"device": alone})
-        recipe: Any = make_recipe(config, Options(), record={"monitor": ""}, init=False)
+        config = replace(config, values=config.values | {"device": {"type": device, "count": 1, "nodes": 1}})
+        with isolated():  # importing Lightning has reset its loggers
+            recipe: Any = make_recipe(config, Options(), record={"monitor": ""}, init=False)
+            if checkpoints.best(self.folder)["state_dict"].keys() - recipe.model.state_dict().keys():
+                set_up(recipe)
+        return recipe
+
+    def _as_its_module_does(self, config: Config, given: Split | None) -> dict[str, float]:
+        from trainkit.training.module_trials import score
+
+        recipe = self._module_recipe(config, "cpu" if config["device"]["type"] == "cpu" else "auto")
         if given:
             recipe = replace(recipe, data=replace(recipe.data, splits=recipe.splits | {"val": given, "test": given}))
-        recipe.task.load(checkpoints.best(self.folder)["state_dict"], {})
         for split in ("test", "val"):
-            generators.restore(recipe.generators, recipe.device)
-            with tempfile.TemporaryDirectory() as scratch:
-                if scores := module_state.score(recipe, split, None, Path(scratch)):
+            with isolated(), tempfile.TemporaryDirectory() as scratch:
+                if scores := score(recipe, checkpoints.best(self.folder), split, None, Path(scratch)):
                     return scores
-        raise Mistake(
-            "this run's module logs nothing in a test_step or a validation_step, so there is nothing to score."
-        )
+        raise Mistake("this run has no test_step or validation_step that has data and logs a score.")
 
     def _read(self, source: Any, overrides: Sequence[Override], labelled: bool) -> Inputs:
         config, changes = stored.changed(self.config, overrides, READING)

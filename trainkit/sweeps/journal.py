@@ -197,7 +197,8 @@ class Journal:
 
 def _trial(frozen: FrozenTrial) -> Trial:
     ended = frozen.user_attrs["end"] if frozen.state.is_finished() else {"status": "running", "metrics": {}}
-    return Trial(frozen.number, **frozen.user_attrs["trial"], **ended)
+    begun = frozen.user_attrs["trial"]
+    return Trial(frozen.number, begun["settings"], worker=begun[OWNER], **ended)
 
 
 def _distribution(values: Values) -> BaseDistribution:

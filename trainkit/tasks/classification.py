@@ -25,17 +25,18 @@ class Classification(Task, target=Classes):
         loss, width = self.criterion, self.target.width
         self.one_hot = isinstance(loss, DISTANCES + PER_CLASS)
         class_weights.check_length(loss, width)
-        other_form = self.target.are_indices and (self.target.shape or "float" in str(self.target.dtype))
-        self.as_given = bool(
-            self.own_loss and self.terms.own_model and other_form and self.terms.scale_target is not True
-        )
+        plain = self.target.are_indices and not self.target.shape and "float" not in str(self.target.dtype)
+        own = self.own_loss and self.terms.own_model and self.terms.scale_target is not True
+        self.as_given = own and self.target.dtype is not None and not plain
         self.class_weights = None if self.as_given else class_weights.find(loss, width, self.target.ignored)
         self.may_weigh_nothing = bool(self.class_weights and self.class_weights.have_zeros(self.target.ignored))
         if self.target.ignored is not None and self.one_hot:
             raise Mistake(f"loss '{self.terms.loss_name}' cannot leave out the label {self.target.ignored}.")
 
     @classmethod
-    def fitted(cls, description: Description, output: Any, y: Tensor, model: nn.Module) -> Description | None:
+    def fitted(
+        cls, description: Description, output: Any, y: Tensor, model: nn.Module, own_loss: bool
+    ) -> Description | None:
         """A model may have scores for indices that no row has, as one with a vocabulary does."""
         target = description.target
         if not isinstance(output, Tensor) or output.shape[:1] != y.shape:
@@ -45,13 +46,17 @@ class Classification(Task, target=Classes):
         if width == target.width or (width, target.width) == (1, 2):
             return description
         indices = description.source in ("arrays", "custom") and all(map(str.isdecimal, target.classes))
-        if indices and output.ndim == 2 and width > max(map(int, target.classes)):
+        if indices and not own_loss and output.ndim == 2 and width > max(map(int, target.classes)):
             return replace(description, target=replace(target, classes=list(map(str, range(width)))))
         return None
 
     def shaped(self, output: Tensor, rows: int) -> Tensor:
         if output.shape == (rows, self.target.width):
             return output
+        if output.ndim < 2 and rows == 1:  # after a model's squeeze()
+            output = output.reshape(1, -1)
+            if output.shape == (rows, self.target.width):
+                return output
         if (
             self.target.width == 2
             and output.shape in [(rows,), (rows, 1)]
@@ -65,10 +70,12 @@ class Classification(Task, target=Classes):
         raise self.misfit(output, rows, "a score for each class,", "regression")
 
     def arguments(self, output: Tensor, y: Tensor) -> Pair:
+        if self.own_loss and output.numel() == len(y) and self.target.dtype is None:  # one score, for named classes
+            signed = self.target.classes == ["-1", "1"]
+            return output.to(self.dtype), (2 * y - 1 if signed else y).to(self.dtype).view(output.shape)
         if self.own_loss:
-            if self.as_given or (output.numel() == len(y) and self.target.dtype and self.target.are_indices):
-                return output.to(self.dtype), self.target.as_given(y, self.dtype)
-            return output.to(self.dtype), y.to(self.dtype).view(output.shape) if output.numel() == len(y) else y
+            y = self.target.as_given(y, self.dtype) if self.as_given else y
+            return self.aligned(output.to(self.dtype), y), y
         output = self.shaped(output, len(y)).to(self.dtype)
         if self.one_hot:
             return output, torch.zeros_like(output).scatter_(1, y[:, None], 1)
@@ -114,6 +121,9 @@ class Classification(Task, target=Classes):
         hits, guessed, true = tally.sums["classes"].double()
         scores = {"f1": float((2 * hits / (guessed + true)).nanmean())}
         return scores | ({"auroc": _auroc(*torch.cat(tally.sums["ranked"], 1))} if "ranked" in tally.sums else {})
+
+    def for_binary_metrics(self, output: Tensor, y: Tensor) -> Pair:
+        return self.answer(self.shaped(output, len(y)))[:, -1], y.to(output.device)
 
     def usual_monitor(self, train: Split, weighted: bool) -> str:
         """Accuracy is blind to a rare class, and to class weights: an epoch that never predicts it may score best."""

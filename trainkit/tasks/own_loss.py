@@ -39,8 +39,9 @@ class OwnLoss(Task):
         parts = {name: self._number(name, part) for name, part in parts.items()}
         self._number("loss", value)
         self.names += [name for name in parts if name not in self.names and name != "weight"]
-        if (weight := parts.pop("weight", None)) is not None:
-            value, parts = value * (weight > 0), {name: part * (weight > 0) for name, part in parts.items()}
+        if (weight := parts.pop("weight", None)) is not None and not weight > 0:
+            # A mean of nothing is NaN. Every parameter still gets a gradient, which other ranks wait for.
+            value, parts = sum((0 * p.sum() for p in self.learned.parameters()), torch.zeros_like(weight)), {}
         return Loss(value.reshape(()), weight, parts)
 
     def _number(self, name: str, value: Any) -> Tensor:
@@ -60,7 +61,9 @@ class OwnLoss(Task):
                 raise Mistake("metrics need batches of (input, target). Have compute_loss give them in its dict.")
             x, y = batch.items
             with self.autocast():
-                tally.add_own(called(self.model, x), y, batch.rows)
+                output = called(self.model, x)
+            for name in tally.metrics:
+                tally.add_own(name, output, y, batch.rows)
         return loss.value
 
     def metric_names(self) -> list[str]:
@@ -95,10 +98,7 @@ class OwnSteps(OwnLoss):
 
     WHY = "this run's model is a LightningModule with its own steps"
 
-    def load(self, of_model: dict[str, Any], of_loss: dict[str, Any]) -> None:
-        """It may make its layers only once Lightning sets it up."""
+    def load(self, checkpoint: dict[str, Any]) -> None:
         module: Any = self.model
-        for prepare in (module.configure_model, lambda: module.setup("fit")):
-            if of_model.keys() - module.state_dict().keys():
-                prepare()
-        module.load_state_dict(of_model, strict=module.strict_loading)
+        module.on_load_checkpoint(checkpoint)
+        module.load_state_dict(checkpoint["state_dict"], strict=module.strict_loading)

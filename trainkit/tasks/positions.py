@@ -33,7 +33,9 @@ class PerPosition(Task, target=Positions):
         self.class_weights = class_weights.ClassWeights(loss, "weight") if class_weights.is_torchs(loss) else None
 
     @classmethod
-    def fitted(cls, description: Description, output: Any, y: Tensor, model: nn.Module) -> Description | None:
+    def fitted(
+        cls, description: Description, output: Any, y: Tensor, model: nn.Module, own_loss: bool
+    ) -> Description | None:
         """The model says how many classes there are, and along which axis."""
         target: Any = description.target
         if not isinstance(output, Tensor) or output.ndim < 2:
@@ -45,11 +47,21 @@ class PerPosition(Task, target=Positions):
             1: found[0] == len(y) and [side for side in found[2:] if side > 1] == wanted,
             -1: [side for side in found[1:-1] if side > 1] == wanted or found[:-1] == [y.numel()],
         }
-        # With as many classes as positions, only the last layer can tell.
+        # With as many classes as positions, only the last layer can tell, and whether the output was transposed since.
         last = [part for part in model.modules() if list(part.parameters(recurse=False))][-1:]
-        order = (1, -1) if len(wanted) > 1 or "Conv" in type(last and last[0]).__name__ else (-1, 1)
+        first = len(wanted) > 1 or ("Conv" in type(last and last[0]).__name__) == output.is_contiguous()
+        order = (1, -1) if first else (-1, 1)
         axis = next((axis for axis in order if fits[axis] and found[axis] >= target.count), None)
         return axis and replace(description, target=replace(target, count=found[axis]), class_axis=axis)  # type: ignore[return-value]
+
+    @classmethod
+    def better_loss(cls, description: Description) -> str | None:
+        return super().better_loss(description) or (None if description.class_axis else "torch.nn.BCEWithLogitsLoss")
+
+    def treatment(self) -> list[str]:
+        return [f"the output's {'second' if self.axis == 1 else 'last'} axis is taken for the classes"] * bool(
+            self.axis
+        )
 
     def shaped(self, output: Tensor, rows: int) -> Tensor:
         """(rows, *positions, classes)"""
@@ -63,7 +75,8 @@ class PerPosition(Task, target=Positions):
     def arguments(self, output: Tensor, y: Tensor) -> Pair:
         output, count = output.to(self.dtype), self.target.count
         if self.own_loss:
-            return output, self.target.as_given(y, self.dtype)
+            y = self.target.as_given(y, self.dtype)
+            return self.aligned(output, y), y
         fits = count == 2 if self.axis is None else output.shape[self.axis] == count
         if not fits or output.numel() != y.numel() * (count if self.axis else 1):
             rows, *sides = y.shape
@@ -72,7 +85,15 @@ class PerPosition(Task, target=Positions):
                 f"{(rows, count, *sides)} or {(rows, *sides, count)}. For a quantity, set data.task=regression."
             )
         if isinstance(self.criterion, PER_CLASS):
-            return output, y.reshape(output.shape).to(output.dtype)
+            y = y.reshape(output.shape)
+            if self.target.ignored is not None and not (counted := y != self.target.ignored).all():
+                output, y = output[counted], y[counted]
+            return output, y.to(output.dtype)
+        if self.axis is None:
+            raise Mistake(
+                f"model gives one score for each target, and loss '{self.terms.loss_name}' needs one for each class. "
+                "Use loss=bce."
+            )
         if self.axis == 1:
             y = y.reshape(len(y), *output.shape[2:])
         else:
@@ -83,6 +104,8 @@ class PerPosition(Task, target=Positions):
         output, y = self.arguments(output, y)
         if self.class_weights and not self.summed:
             return Loss(*self.class_weights.measure(self.criterion, output, y, may_weigh_nothing=True))
+        if not y.numel():
+            return Loss(output.sum(), output.new_zeros(()))
         by_position = isinstance(self.criterion, PER_CLASS) and not self.summed
         return Loss(self.criterion(output, y), output.new_full((), y.numel()) if by_position else None)
 
@@ -117,6 +140,6 @@ class PerPosition(Task, target=Positions):
         (answers, y), x = next(self.answers(split)), leaves(split.first(pictures.IN_A_STRIP)[0])[0]
         if answers.ndim != 4:
             return {}
-        guess, last = answers.argmax(-1)[:, None], self.target.count - 1
-        masks = {"true": y.reshape(guess.shape).clamp(0, last) / last, "predicted": guess / last}
+        guess, y = answers.argmax(-1)[:, None], y.long()
+        masks = {"true": y.masked_fill(y == (self.target.ignored or -1), 0).reshape(guess.shape), "predicted": guess}
         return {"masks": pictures.strips(({"input": x} if x.ndim == 4 else {}) | masks)}

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parameter import is_lazy
+from torch.overrides import TorchFunctionMode
 
 from trainkit.data.batches import Batch
 from trainkit.data.dataset import Data, Split
@@ -50,33 +51,46 @@ def probe(task: Task, split: Split, rows: int) -> float:
     return loss.item()
 
 
-def with_indices(description: Description, split: Split, model: nn.Module, prepare: Any) -> Description:
-    """Whole numbers stay as they are for a model whose first layer with weights is an embedding."""
-    indices, kinds = replace(description, inputs=description.inputs.as_indices()), (nn.Embedding, nn.EmbeddingBag)
-    if indices == description or not any(isinstance(part, kinds) for part in model.modules()):
-        return description
-
-    class Reached(Exception):
-        pass
-
-    def stop(layer: nn.Module, arguments: Any) -> None:
-        raise Reached(layer)
-
-    hooks = [part.register_forward_pre_hook(stop) for part in model.modules() if _is_layer(part)]
+def with_indices(data: Data, model: nn.Module, prepare: Any) -> Description:
+    """Whole numbers stay as they are for a model that looks them up before it does anything else with them."""
+    indices = replace(data.description, inputs=data.description.inputs.as_indices())
+    if indices == data.description:
+        return indices
+    x = prepare(indices, data.splits["train"].first(FEW_ROWS)[0])
     try:
-        model(prepare(indices, split.first(FEW_ROWS)[0]))
-    except Reached as reached:
-        return indices if isinstance(reached.args[0], kinds) else description
-    except (RuntimeError, TypeError):  # it needs floats
+        with trial(model, x), FirstUse(x):
+            model(x)
+    except FirstUse.Found as found:
+        return indices if found.args[0] else data.description
+    except Exception:  # it needs floats, or other arguments; a real fault comes again with the first batch
         pass
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return description
+    return data.description
 
 
-def _is_layer(module: nn.Module) -> bool:
-    return not list(module.children()) and bool(list(module.parameters()))
+class FirstUse(TorchFunctionMode):
+    """Follows whole numbers through a model, and raises when they are looked up, or become floats."""
+
+    LOOK_UPS = ("embedding", "embedding_bag", "one_hot", "index_select", "gather")
+
+    class Found(BaseException):
+        pass
+
+    def __init__(self, x: torch.Tensor) -> None:
+        super().__init__()
+        self.derived = [x]
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def derives(value: Any) -> bool:
+            return any(leaf is known for leaf in leaves(value) for known in self.derived)
+
+        name, used = getattr(func, "__name__", ""), derives((args, kwargs))
+        if used and (name in self.LOOK_UPS or (name == "__getitem__" and derives(args[1]))):
+            raise self.Found(True)
+        result = func(*args, **(kwargs or {}))
+        if used and any(leaf.is_floating_point() for leaf in leaves(result)):
+            raise self.Found(False)
+        self.derived += [leaf for leaf in leaves(result) if used and leaf.dtype != torch.bool]
+        return result
 
 
 def look(data: Data, model: nn.Module, prepare: Any, rows: int, own_loss: bool) -> Description:
@@ -106,6 +120,7 @@ def trial(module: nn.Module, x: Any) -> Iterator[None]:
             f"the model does not fit inputs of shape {', '.join(str(tuple(leaf.shape)) for leaf in leaves(x))}"
             f"{where}: {error}. A constructor that takes in_shape or in_features is given the data's sizes."
         ) from None
-    with torch.no_grad():
-        for buffer, before in buffers:
-            buffer.copy_(before)
+    finally:
+        with torch.no_grad():
+            for buffer, before in buffers:
+                buffer.copy_(before)

@@ -1,6 +1,5 @@
 """One or more numbers for each row."""
 
-import copy
 from typing import Any
 
 import torch
@@ -22,24 +21,27 @@ class Regression(Task, target=Quantity):
     def settle(self) -> None:
         target, terms, loss = self.target, self.terms, self.criterion
         shares = bool(target.span) and 0 <= target.span[0] <= target.span[1] <= 1
-        if isinstance(loss, OVER_CLASSES) or (isinstance(loss, PER_CLASS) and not shares):
+        of_shares = isinstance(loss, PER_CLASS) or (isinstance(loss, nn.CrossEntropyLoss) and len(target.shape) == 1)
+        if isinstance(loss, OVER_CLASSES + PER_CLASS) and not (
+            of_shares and shares and (target.width > 1 or isinstance(loss, PER_CLASS))
+        ):
             raise self.refuse_loss("a quantity", "Use loss=mse, l1 or huber, or set data.task=classification.")
-        self.own_loss = type(loss) not in DISTANCES + PER_CLASS
+        self.own_loss = type(loss) not in DISTANCES + PER_CLASS + OVER_CLASSES
         prepared = self.description.source == "custom" or (
             self.description.source == "arrays" and target.near_unit_scale
         )
-        auto, scalable = terms.scale_target == "auto", bool(target.center) and not isinstance(loss, PER_CLASS)
+        auto, scalable = terms.scale_target == "auto", bool(target.center) and not of_shares
         wanted = not self.own_loss and not (terms.own_model and prepared) if auto else terms.scale_target
         self.scales_target = scalable and bool(wanted)
         # A built-in model starts with outputs near 0, and would take long to reach the target's units by itself.
-        self.scales_output = scalable and auto and self.own_loss and not terms.own_model
+        self.in_logs = not self.scales_target and (isinstance(loss, nn.KLDivLoss) or getattr(loss, "log_input", False))
+        self.scales_output = scalable and auto and self.own_loss and not (terms.own_model or self.in_logs)
         scaled = self.scales_target or self.scales_output
         self.needs_double = scaled and needs_double(target.center, target.scale)
         # In float64 and on the CPU, whatever the device: targets can be large numbers that differ little.
         self.center = torch.tensor(target.center if scaled else 0, dtype=torch.float64)
         self.scale = torch.tensor(target.scale if scaled else 1, dtype=torch.float64)
         self.units = [each.to(self.device, self.dtype) for each in (self.center, self.scale)]
-        self.reshapes: bool | None = None
 
     @classmethod
     def better_loss(cls, description: Description) -> None:
@@ -60,23 +62,15 @@ class Regression(Task, target=Quantity):
         output = output.to(self.dtype)
         if self.scales_output:
             output = self.shaped(output, len(y)) * self.units[1] + self.units[0]
-        if output.shape != y.shape and self.reshapes is None:
-            self.reshapes = not self.terms.own_model or self._would_broadcast(output, y)
-        return output.reshape(y.shape) if self.reshapes else output, y
-
-    @torch.no_grad()
-    def _would_broadcast(self, output: Tensor, y: Tensor) -> bool:
-        """Whether the user's loss takes (rows, 1) against (rows,) as every row against every other, or not at all."""
-        rows = [torch.linspace(0.2, 0.8, 3 * self.target.width).to(y).view(3, *t.shape[1:]) for t in (output, y)]
-        try:
-            loss = copy.deepcopy(self.criterion)
-            return bool(torch.isclose(loss(*rows), loss(rows[0], rows[1].flip(0))))
-        except (RuntimeError, ValueError):
-            return True
+        return self.aligned(output, y), y
 
     def answer(self, output: Tensor) -> Tensor:
         if isinstance(self.criterion, nn.BCEWithLogitsLoss):
             return output.sigmoid()
+        if isinstance(self.criterion, nn.CrossEntropyLoss):  # soft labels
+            return output.softmax(1)
+        if self.in_logs:
+            return output.exp()
         return output * self.scale.to(output.dtype) + self.center.to(output.dtype)
 
     def forward(self, x: Tensor) -> Tensor:

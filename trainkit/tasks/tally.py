@@ -51,12 +51,11 @@ class Tally:
         for name, value in {"loss": loss.value, **loss.parts}.items():
             self.add_mean(name, *((value, 0) if summed else (float(value) * (weight or 1), weight)))
 
-    def add_own(self, output: Any, y: Any, rows: int) -> None:
-        for name, metric in self.metrics.items():
-            if keeps_state(metric):
-                metric.update(output, y)
-            else:  # one value for the batch, or one for each row
-                self.add_mean(OWN + name, float(torch.as_tensor(metric(output, y)).float().mean()) * rows, rows)
+    def add_own(self, name: str, output: Any, y: Any, rows: int) -> None:
+        if keeps_state(metric := self.metrics[name]):
+            metric.update(output, y)
+        else:  # one value for the batch, or one for each row
+            self.add_mean(OWN + name, float(torch.as_tensor(metric(output, y)).float().mean()) * rows, rows)
 
     def merge(self, ranks: devices.Ranks) -> None:
         if ranks.world > 1:

@@ -1,5 +1,6 @@
 """A model with its preprocessing and its loss: raw rows in; a loss, scores or answers out."""
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -75,6 +76,7 @@ class Task(nn.Module):
         # All that has weights to train and to store.
         has_weights = isinstance(criterion, nn.Module) and bool(list(criterion.parameters()))
         self.learned = nn.ModuleDict({"model": model} | ({"loss": criterion} if has_weights else {}))
+        self.reshapes: bool | None = None
         self.settle()
 
     # What a subclass says.
@@ -83,7 +85,9 @@ class Task(nn.Module):
         """The rest of __init__. Raises Mistake for a loss that does not suit."""
 
     @classmethod
-    def fitted(cls, description: Description, output: Any, y: Tensor, model: nn.Module) -> Description | None:
+    def fitted(
+        cls, description: Description, output: Any, y: Tensor, model: nn.Module, own_loss: bool
+    ) -> Description | None:
         """`description` as a first batch through a user's model shows it to be. None if `output` does not fit `y`."""
         fits = isinstance(output, Tensor) and output.numel() == len(y) * description.target.width
         return description if fits else None
@@ -106,6 +110,8 @@ class Task(nn.Module):
             n for n in self.row_shape if n > 1
         ]:
             return output.reshape(rows, width)
+        if output.numel() == width and rows == 1:  # after a model's squeeze()
+            return output.reshape(1, width)
         raise self.misfit(output, rows, "the target's shape", "classification")
 
     @property
@@ -137,6 +143,10 @@ class Task(nn.Module):
         """What the user's own metrics get."""
         return output, y.to(output.device)
 
+    def for_binary_metrics(self, output: Tensor, y: Tensor) -> Pair:
+        """torchmetrics' Binary… classes take one number for each target."""
+        return self.for_metrics(output, y)
+
     def usual_monitor(self, train: Split, weighted: bool) -> str:
         return "loss"
 
@@ -157,7 +167,7 @@ class Task(nn.Module):
     @staticmethod
     def described(description: Description, output: Any, y: Tensor, model: nn.Module, own_loss: bool) -> Description:
         """A loss of the user's own may take any output, such as an embedding."""
-        found = Task.BY_TARGET[type(description.target)].fitted(description, output, y, model)
+        found = Task.BY_TARGET[type(description.target)].fitted(description, output, y, model, own_loss)
         if found is None:
             one_number = isinstance(output, Tensor) and output.numel() == len(y)  # more likely a mistaken task
             return replace(description, output=UNKNOWN if own_loss and not one_number else SCORES)
@@ -167,10 +177,10 @@ class Task(nn.Module):
         """By name: the model's parameters, and those of the loss."""
         return {name.removeprefix("model."): parameter for name, parameter in self.learned.named_parameters()}
 
-    def load(self, of_model: dict[str, Any], of_loss: dict[str, Any]) -> None:
-        self.model.load_state_dict(of_model)
+    def load(self, checkpoint: dict[str, Any]) -> None:
+        self.model.load_state_dict(checkpoint["state_dict"])
         if "loss" in self.learned:
-            self.criterion.load_state_dict(of_loss)
+            self.criterion.load_state_dict(checkpoint.get("loss", {}))
 
     def autocast(self) -> AbstractContextManager[Any]:
         # No cache of cast weights: it would go stale inside a CUDA graph.
@@ -195,14 +205,23 @@ class Task(nn.Module):
     def loss(self, batch: Batch, forward: Forward | None = None) -> Loss:
         return self.measure(self.output(batch.x, forward), batch.y)
 
+    def aligned(self, output: Tensor, y: Tensor) -> Tensor:
+        """For a user's loss: the output as it is, unless that loss would then take each row against every other."""
+        if output.shape == y.shape or output.numel() != y.numel():
+            return output
+        if not self.terms.own_model:
+            return output.reshape(y.shape)
+        if self.reshapes is None and not torch.equal(y, y.roll(1, 0)):  # with equal targets, it makes no difference
+            self.reshapes = _broadcasts(self.criterion, output, y)
+        return output.reshape(y.shape) if self.reshapes or output.shape[:1] != y.shape[:1] else output
+
     def misfit(self, output: Tensor, rows: int, needs: str, other_task: str) -> Mistake:
         """Anything that a loss would have to broadcast is refused."""
         width = self.target.width
         return Mistake(
             f"model gives {tuple(output.shape)}, but loss '{self.terms.loss_name}' needs {needs} {(rows, width)}. "
-            f"Set model.out_features={width}, or give the last layer that many outputs."
-            + f" If the task is {other_task}, set data.task={other_task}."
-            * (self.description.source != "images")
+            + ("Give its last layer that many outputs." if self.terms.own_model else f"Set model.out_features={width}.")
+            + f" If the task is {other_task}, set data.task={other_task}." * (self.description.source != "images")
         )
 
     def refuse_loss(self, target: str, advice: str) -> Mistake:
@@ -224,7 +243,9 @@ class Task(nn.Module):
         output = self.output(batch.x, forward)
         tally.add_loss(self.measure(output, self.encode(batch.y).to(self.device)), batch.rows, self.summed)
         if tally.metrics:
-            tally.add_own(*self.for_metrics(output.to(self.dtype), batch.y), batch.rows)
+            for name, metric in tally.metrics.items():
+                form = self.for_binary_metrics if type(metric).__name__.startswith("Binary") else self.for_metrics
+                tally.add_own(name, *form(output.to(self.dtype), batch.y), batch.rows)
         if tally.in_full:
             self.count(tally, self.shaped(output, batch.rows).to(self.dtype), batch.y)
         return output
@@ -297,6 +318,17 @@ def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
         block = block if count else part.new_empty(rows, *part.shape[1:])
         block[count : count + len(part)], count = part, count + len(part)
     return block
+
+
+@torch.no_grad()
+def _broadcasts(loss: Any, output: Tensor, y: Tensor) -> bool:
+    """Whether it is blind to the order of the targets, or fails, with these shapes."""
+    made_up = torch.linspace(0.2, 0.8, output.numel()).to(output).view(output.shape)
+    try:
+        loss = copy.deepcopy(loss)
+        return bool(torch.isclose(loss(made_up, y), loss(made_up, y.roll(1, 0)), rtol=1e-6))
+    except (RuntimeError, ValueError):
+        return True
 
 
 def _ends_in_sigmoid(output: Tensor) -> bool:

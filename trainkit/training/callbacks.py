@@ -20,7 +20,9 @@ class Saver(pl.Callback):
     def __init__(self, state: State, save: Callable[[State], None], stop: Stop) -> None:
         self.state, self.save, self.stop = state, save, stop
         self.next_at = 0.0
+        # It is the first of the callbacks, and lends that place out.
         self.between_steps: Callable[[int], bool] = lambda batch: True
+        self.at_end: Callable[[], None] = lambda: None
 
     def on_train_start(self, *_: Any) -> None:
         self.next_at = time.monotonic() + self.state.recipe.save_every
@@ -28,6 +30,9 @@ class Saver(pl.Callback):
     def on_train_batch_start(self, trainer: Any, module: Any, batch: Any, index: int) -> None:
         if self.between_steps(index):
             self.before_step()
+
+    def on_train_end(self, *_: Any) -> None:
+        self.at_end()
 
     def is_due(self, step: int) -> bool:
         return bool(self.stop.signal) or time.monotonic() >= self.next_at
@@ -68,9 +73,7 @@ class Judge(Checkpoint):
         progress.next_epoch()
         self.reporter.epoch(progress)
         waited = progress.epoch - max(progress.best_epoch, progress.patience_from)
-        if progress.epoch >= recipe.epochs:  # Lightning may have counted fewer
-            trainer.should_stop = True
-        elif recipe.monitor.name in progress.best:
+        if progress.epoch < recipe.epochs and recipe.monitor.name in progress.best:
             progress.pruned = self.prune(progress.epoch, progress.best[recipe.monitor.name])
             if progress.pruned or (recipe.patience is not None and waited >= recipe.patience):
                 trainer.should_stop = True

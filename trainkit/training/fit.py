@@ -105,6 +105,7 @@ def check_limits(recipe: TaskRecipe) -> list[str]:
     options, counts = recipe.trainer, {"train": len(recipe.batches().steps)}
     counts |= {"val": len(recipe.scoring("val"))} if "val" in recipe.splits else {}
     problems = ["trainer.max_steps=0 leaves nothing to train."] * (options.get("max_steps") == 0)
+    problems += ["trainer.limit_test_batches would be ignored. Set data.test_size."] * ("limit_test_batches" in options)
     for split, count in counts.items():
         limit = options.get(key := f"limit_{split}_batches")
         if limit is not None:

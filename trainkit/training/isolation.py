@@ -23,6 +23,7 @@ HARMLESS = (
     "This instance was constructed with capturable=True",  # the steps before a CUDA graph
     "`broadcast_buffers` is deprecated",  # torch 2.11 has no other name for it
     r"The '\w+' does not have many workers",  # Lightning's advice on a user's own DataLoader
+    "Checkpoint directory .* exists and is not empty",  # a user's ModelCheckpoint shares the run's
     "Synchronization debug mode is a prototype",
     "Attempting to run cuBLAS, but there was no current CUDA context",
     r"Glyph \d+ .* missing from",  # a class's name, in a picture

@@ -96,13 +96,20 @@ class Learner(pl.LightningModule):
 
     def _book(self, done: list[Stepped]) -> None:
         """The one place where training waits for the device."""
-        progress, summed = self.progress, self.recipe.task.summed
-        values = [value for loss, parts in done for value in (loss, *parts.values())]
-        found = iter(self.recipe.ranks.mean(torch.stack(values)).tolist())
-        for step in done:
-            loss, parts, rows = next(found), dict(zip(step.parts, found)), self.batches.step_rows[progress.position]
+        progress, task, ranks = self.progress, self.recipe.task, self.recipe.ranks
+        for step, loss in zip(done, ranks.mean(torch.stack([step.loss for step in done])).tolist()):
+            rows = self.batches.step_rows[progress.position]
             progress.samples += rows
-            progress.add(loss, 1 if summed else rows * parts.pop("weight", 1), parts)
+            weight: float = 1 if task.summed else rows
+            if step.parts and not task.summed:
+                # As objects, since the ranks' batches may differ in what they report.
+                mine = [
+                    ({k: float(v) for k, v in means.items()}, float(over) * share) for means, over, share in step.parts
+                ]
+                parts = [(means, share * rows / ranks.world) for each in ranks.gather(mine) for means, share in each]
+                progress.add_parts(parts)
+                weight = sum(over for _, over in parts)
+            progress.add(loss, weight)
         self.around.reporter.tick(progress)
 
     def on_validation_start(self) -> None:
@@ -134,6 +141,8 @@ class Learner(pl.LightningModule):
         if self.recipe.monitor.split == "train" or spent:
             self._score(self.recipe.monitor.split)
         self.state.end_epoch()
+        if self.more_epochs and progress.epoch + 1 >= self.recipe.epochs:  # Lightning has counted fewer
+            self.trainer.should_stop = True
 
     def on_train_end(self) -> None:
         if self.progress.scored_step != self.progress.step:  # the user's Trainer options skipped the last validation

@@ -58,7 +58,7 @@ def curves(progress: Progress, monitor: str) -> Figure:
         if shown and min(shown) > 0 and max(shown) > 300 * min(shown):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
-        axes.axvline(progress.best_epoch, color="grey", linestyle=":", label="best epoch")
+        axes.axvline(progress.best_epoch, color="grey", linestyle=":", label=f"{'best' if monitor else 'kept'} epoch")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.set_xlabel("epoch")
         axes.legend()

@@ -30,7 +30,7 @@ class Progress:
     samples: int = 0
     seconds: float = 0.0
 
-    def add(self, loss: float, rows: float, parts: dict[str, float]) -> None:
+    def add(self, loss: float, rows: float) -> None:
         """Books one step, so that the sums do not depend on how many come together."""
         self.step += 1
         self.position += 1
@@ -39,9 +39,12 @@ class Progress:
         self.loss_sum += loss * rows
         self.loss_rows += rows
         self.window.append(loss)
-        for name, value in parts.items():
-            total, weight = self.parts.get(name, (0.0, 0.0))
-            self.parts[name] = [total + value * rows, weight + rows]
+
+    def add_parts(self, batches: list[tuple[dict[str, float], float]]) -> None:
+        for means, over in batches:
+            for name, value in means.items():
+                total, weight = self.parts.get(name, (0.0, 0.0))
+                self.parts[name] = [total + value * over, weight + over]
 
     def next_epoch(self) -> None:
         self.epoch += 1
@@ -50,7 +53,8 @@ class Progress:
     def diverged(self, what: str) -> Diverged:
         return Diverged(
             f"{what} at step {self.step}. "
-            "Lower optim.lr, set clip_norm=1, or use a wider precision; and check the data for extreme values."
+            "Lower optim.lr, or a module's own rate; set clip_norm=1; "
+            "or use a wider precision; and check the data for extreme values."
         )
 
     def metrics(self) -> dict[str, Any]:

@@ -148,6 +148,7 @@ class ModuleRecipe(Recipe):
     """The model is the user's own LightningModule. The task only prepares batches, where the data is trainkit's."""
 
     generators: dict[str, Any]  # as building the module left them
+    initial: dict[str, Any] | None = None  # the weights that init= gave
 
     @property
     def module(self) -> LightningModule:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainkit.data.nested import mapped
 from trainkit.engines.average import STATISTICS
 from trainkit.errors import RunFailed
 from trainkit.training.board import Board
@@ -58,7 +59,7 @@ class State:
 
     def load_best(self) -> None:
         assert self.best is not None
-        self.recipe.task.load(self.best, self.best_of_loss)
+        self.recipe.task.load({"state_dict": self.best, "loss": self.best_of_loss})
 
     def consider(self, scores: dict[str, float]) -> None:
         """Keeps the present weights if `scores` are the best so far."""
@@ -112,8 +113,8 @@ class State:
         return plain(weights)
 
 
-def cloned(weights: dict[str, Any]) -> dict[str, Any]:
-    return {key: value.clone() if isinstance(value, Tensor) else value for key, value in weights.items()}
+def cloned(values: dict[str, Any]) -> dict[str, Any]:
+    return mapped(values, Tensor.clone)
 
 
 def plain(value: Any) -> Any:

@@ -1,8 +1,12 @@
 """Which of Lightning's own callbacks cannot run here, and what to use instead."""
 
+import re
+from collections.abc import Collection
 from typing import Any
 
 import pytorch_lightning as pl
+
+from trainkit.errors import suggest
 
 AVERAGING = "set ema=0.999, or another decay"
 # Under any module. These change the run behind its config, have no part in training, or cannot be resumed.
@@ -45,3 +49,17 @@ def check(callbacks: list[Any], own_module: bool) -> list[str]:
             if isinstance(callback, getattr(pl.callbacks, kind)):
                 problems.append(f"callbacks: {name} cannot run here. Instead, {advice}.")
     return problems
+
+
+def check_monitors(callbacks: list[Any], reported: Collection[str]) -> list[str]:
+    """Lightning would find these only after the first epoch. A callback of the user's own may log anything."""
+    if not all(type(callback).__module__.startswith("pytorch_lightning") for callback in callbacks):
+        return []
+    watching = (
+        each for each in callbacks if isinstance(each, pl.callbacks.EarlyStopping | pl.callbacks.ModelCheckpoint)
+    )
+    return [
+        f"callbacks: {type(each).__name__} monitors '{name}', which is not reported. {suggest(name, reported)}"
+        for each in watching
+        if (name := each.monitor) and re.sub("_(step|epoch)$", "", name) not in [*reported, "step", "epoch"]
+    ]

@@ -27,7 +27,7 @@ class TaskState(State):
         self.schedule: LRScheduler | None = None
         self.of_loss = recipe.task.learned["loss"] if "loss" in recipe.task.learned else torch.nn.Module()
         if checkpoint:
-            recipe.task.load(checkpoint["state_dict"], checkpoint.get("loss", {}))
+            recipe.task.load(checkpoint)
             self.best_of_loss = checkpoint.get("best_loss", {})
         self.engine = Engine(recipe.work(), self.optimizer)
 

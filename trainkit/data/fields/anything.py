@@ -33,10 +33,15 @@ class Anything(Input):
         return nn.Identity() if self.untouched and dtype != torch.float64 else Cast(dtype)
 
     def read(self, x: Any, what: str) -> Any:
-        x = mapped(x, torch.tensor, lambda part: isinstance(part, np.ndarray))
+        x = mapped(x, torch.tensor, _is_array)
         if len({leaf.shape[:1] for leaf in leaves(x)} - {()}) != 1:
             raise Mistake(f"{what} must be arrays of equally many rows, in a tuple or a dict as in a training batch.")
         return x
+
+
+def _is_array(value: Any) -> bool:
+    numbers = isinstance(value, list) and all(isinstance(item, int | float) for item in value)
+    return numbers or isinstance(value, np.ndarray)
 
 
 class Cast(nn.Module):

@@ -46,7 +46,7 @@ def table(
     if splitter.kept:
         return read_again(splitter.kept, Path(path), test_path, held_out)
     reading = Reading(as_list(missing), encoding, decimal, dayfirst, sheet, header, as_list(not_missing))
-    reader = Reader(read_file(Path(path), reading, Expected(as_list(target))), reading)
+    reader = Reader(read_file(Path(path), reading, Expected(as_list(target))).with_target(as_list(target)), reading)
     source, problems = reader.sheet, Problems()
     named: dict[str, list[str]] = {}
     for key, written in {"target": target, "ignore": ignore, "types": list(types or {}), "split_by": split_by}.items():

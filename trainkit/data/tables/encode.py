@@ -34,6 +34,7 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
         sheet = read_file(source, reading, Expected(names, stored["header_rows"], labels))
     else:
         sheet = from_memory(source, reading)
+    sheet = sheet.with_target(description.target.names)
     # With no header in either file, one that is short of just the targets is taken to lack them.
     others = [name for name in stored["names"] if name not in description.target.names]
     if not sheet.header_rows and not stored["header_rows"] and len(others) == len(sheet.columns):
@@ -45,7 +46,8 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
 def own_table(description: Description, path: Path) -> Reader:
     """The run's own file, opened just as it was the first time."""
     reading = replace(_reading(description), header=description.reading["header_rows"])
-    return Reader(read_file(path, reading, Expected(description.target.names)), reading)
+    names = description.target.names
+    return Reader(read_file(path, reading, Expected(names)).with_target(names), reading)
 
 
 def _reading(description: Description) -> Reading:

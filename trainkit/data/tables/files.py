@@ -154,6 +154,8 @@ def _typed(source: str, header: Sequence[str], columns: Sequence[pa.ChunkedArray
             sheet.columns[name] = text
         else:
             sheet.notes.append(f"left out: {name} (lists or bytes)")
+            if pa.types.is_list(column.type) or pa.types.is_large_list(column.type):
+                sheet.lists[name] = column
     return sheet
 
 

@@ -3,11 +3,13 @@
 import unicodedata
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from trainkit.errors import Mistake, suggest
 
@@ -49,6 +51,14 @@ class Sheet:
     notes: list[str] = field(default_factory=list)
     broken: list[int] = field(default_factory=list)  # lines that look like data, but have the wrong number of cells
     trained_on: Collection[str] = ()  # the columns of the run's own table: none of them stands in for another
+    lists: dict[str, pa.ChunkedArray] = field(default_factory=dict)  # columns that serve only as a target's labels
+
+    def with_target(self, names: Collection[str]) -> "Sheet":
+        for name in [name for name in self.lists if name.casefold() in map(str.casefold, names)]:
+            with suppress(pa.ArrowException):  # lists of more than labels
+                self.columns[name] = pc.binary_join(self.lists[name].cast(pa.list_(pa.string())), "|")
+                self.notes = [note for note in self.notes if not note.startswith(f"left out: {name} (")]
+        return self
 
     def where(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.lines[row]}"

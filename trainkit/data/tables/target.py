@@ -87,13 +87,18 @@ def _classes(reader: Reader, name: str) -> tuple[Target, dict[str, Any], np.ndar
 
 def _is_flag(reader: Reader, name: str) -> bool:
     few = len(set(reader.cells[name].sample.to_pylist())) <= FEW
-    return few and bool((reader.codes(Column(name, "boolean", levels=FLAGS), name) >= 0).all())
+    return few and bool((_flags(reader, name) >= 0).all())
+
+
+def _flags(reader: Reader, name: str) -> np.ndarray:
+    return reader.codes(Column(name, "boolean", levels=FLAGS, aliases={"x": "true"}), name)
 
 
 def _read_flag(reader: Reader, name: str) -> np.ndarray:
-    codes = reader.codes(Column(name, "boolean", levels=FLAGS), name)
+    codes = _flags(reader, name)
     _refuse_unknown(reader, name, codes < 0, f"in column '{name}' is neither 0 nor 1")
-    return np.array([np.nan, 0, 1], np.float32)[codes]
+    # Where only the labels that apply are marked, an empty cell is a no.
+    return np.array([np.nan if (codes == 1).any() else 0, 0, 1], np.float32)[codes]
 
 
 def _parts(text: str, separator: str) -> list[str]:
