@@ -51,6 +51,14 @@ def quick_processes(request, monkeypatch):
 
 
 @pytest.fixture
+def slow_rows(monkeypatch):
+    """Has any Dataset count as worth its workers."""
+    monkeypatch.setattr("trainkit.data.loading.WORTH_A_PROCESS", 0)
+    monkeypatch.setattr("trainkit.data.loading.TIMED", 1)
+    monkeypatch.setattr("trainkit.data.loading.FEWEST_ROWS_FOR_WORKERS", 50)
+
+
+@pytest.fixture
 def cli(capfd):
     """Runs a command in this process, and gives its status, standard output and standard error."""
     from trainkit.cli import run

@@ -258,6 +258,7 @@ def test_a_run_works_after_the_user_has_set_cudnns_precision_and_leaves_it_so():
         cudnn.allow_tf32 = True
 
 
+@pytest.mark.usefixtures("slow_rows")
 def test_spawned_workers_start_once_and_a_lambda_does_without_them(monkeypatch, capsys):
     write(
         "mine.py",

@@ -286,6 +286,7 @@ DATASETS = """
 """
 
 
+@pytest.mark.usefixtures("slow_rows")
 def test_a_users_dataset_resumes_exactly_whatever_the_workers():
     write("mine.py", DATASETS)
     arguments = (

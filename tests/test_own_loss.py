@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import TINY, assert_resumes, plain_loop, refused, scalars, train, weights, write
+from helpers import TINY, assert_identical, assert_resumes, plain_loop, refused, scalars, train, weights, write
 
 import trainkit
 
@@ -86,6 +86,12 @@ def test_a_weight_makes_means_over_things_in_one_batch_in_parts_and_on_two_ranks
     torch.testing.assert_close(weights(in_parts), expected)
     for name in ("train/loss", "train/mean", "train/eight", "val/loss", "test/mean"):
         assert in_parts.metrics[name] == pytest.approx(whole.metrics[name])
+
+
+@pytest.mark.usefixtures("slow_rows")
+def test_batches_come_from_workers_as_they_are():
+    write("own.py", OWN.replace("range(50)", "range(150)"))
+    assert_identical(train(*BY_WORD), train(*BY_WORD, "data.workers=0"))
 
 
 def test_its_parameters_are_trained_and_kept_with_the_best_weights():

@@ -50,10 +50,15 @@ def test_ranks_may_have_loader_processes_and_the_error_of_one_is_recorded():
     write(
         "own.py",
         """
-        import torch
+        import time, torch
+
+        class Slow(list):
+            def __getitem__(self, row):
+                time.sleep(1e-4)
+                return super().__getitem__(row)
 
         def rows():
-            return [(torch.randn(4), n % 2) for n in range(1200)]
+            return Slow((torch.randn(4), n % 2) for n in range(2400))
 
         class Net(torch.nn.Linear):
             calls = 0

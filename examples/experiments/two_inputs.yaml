@@ -2,6 +2,6 @@ defaults:
   - override /data: custom
   - override /model: custom
 
-data: {_target_: two_inputs.pairs, count: 4000, workers: 0}
+data: {_target_: two_inputs.pairs, count: 4000}
 model: {_target_: two_inputs.Siamese}
 epochs: 10

@@ -58,8 +58,7 @@ class Rows(Dataset[Any]):
         return items
 
     def loader(self, workers: int = 0) -> Loader:
-        # Indexing tensors is quicker than passing a batch between processes.
-        return Loader(self, self.name, workers * (type(self.dataset) is not TensorDataset))
+        return Loader(self, self.name, workers)
 
 
 def _generators(seed: int | None = None) -> tuple[Any, ...]:
