@@ -88,6 +88,19 @@ def test_completion_in_a_real_bash():
     assert done.stdout == "resnet\n"
 
 
+def test_the_quick_import_leaves_scipy_whole():
+    code = """
+import sys
+from trainkit import startup
+startup.own_the_process()
+with startup.slow_imports(lightning=True):
+    assert "scipy.signal" not in sys.modules
+import scipy.signal
+print(scipy.signal.convolve([1, 2], [3]).tolist())
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[3, 6]\n"
+
+
 def test_a_built_wheel_trains_anywhere_and_finds_the_users_files():
     for name in ("trainkit", "configs", "experiments"):
         shutil.copytree(REPO / name, f"source/{name}")

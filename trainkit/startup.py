@@ -1,8 +1,11 @@
 """Shortens the import of torch and Lightning, which is half of a short run's time."""
 
 import gc
+import importlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any
 
 _process_is_ours = False
@@ -30,12 +33,23 @@ def slow_imports(lightning: bool = False) -> Iterator[None]:
 
 
 def _import_torchmetrics() -> None:
-    """Lightning imports it, and it imports scipy.signal only to mend a name for one audio metric's library."""
-    from lightning_utilities.core import imports
+    """Lightning imports it, and it takes most of a second to import scipy.signal, only to see if that has `hamming`."""
+    name = "scipy.signal"
+    stand_in = ModuleType(name)
 
-    available: Any = imports.package_available
-    imports.package_available = lambda name: name != "scipy" and available(name)  # type: ignore[assignment]
+    def anything_else(attribute: str) -> Any:
+        if attribute.startswith("__"):
+            raise AttributeError(attribute)
+        withdraw()
+        return getattr(importlib.import_module(name), attribute)
+
+    def withdraw() -> None:
+        if sys.modules.get(name) is stand_in:
+            del sys.modules[name]
+
+    vars(stand_in).update(hamming=None, __getattr__=anything_else)
+    sys.modules.setdefault(name, stand_in)
     try:
-        import torchmetrics  # noqa: F401
+        importlib.import_module("torchmetrics")
     finally:
-        imports.package_available = available
+        withdraw()

@@ -76,6 +76,7 @@ class Task(nn.Module):
         # All that has weights to train and to store.
         has_weights = isinstance(criterion, nn.Module) and bool(list(criterion.parameters()))
         self.learned = nn.ModuleDict({"model": model} | ({"loss": criterion} if has_weights else {}))
+        self.fixed_modules = [] if terms.own_code else list(self.learned.modules())
         self.reshapes: bool | None = None
         self.settle()
 
@@ -257,20 +258,26 @@ class Task(nn.Module):
 
     def result(self, tally: Tally, split: str, ranks: devices.Ranks = devices.Ranks()) -> dict[str, float]:
         tally.merge(ranks)
-        scores = tally.means() | (self.scores(tally) if tally.in_full else {})
+        if not tally.in_full:
+            return {f"{split}/{name}": value for name, value in tally.means().items()}
+        scores = tally.means() | self.scores(tally)
         ordered = {name: scores[name] for name in self.metric_names() if name in scores} | scores | tally.own(ranks)
         return {f"{split}/{name}": value for name, value in ordered.items()}
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        modes = [(module, module.training) for module in self.learned.modules()]
-        self.learned.eval()
+        # Modules' own ways take longer than a tiny model's pass, so they are kept for where the user's code is.
+        modes = [(vars(module), module.training) for module in self.fixed_modules or self.learned.modules()]
+        for attributes, _ in modes if self.fixed_modules else ():
+            attributes["training"] = False
+        if not self.fixed_modules:
+            self.learned.eval()
         try:
             with torch.no_grad():
                 yield
         finally:
-            for module, training in modes:
-                module.training = training
+            for attributes, training in modes:
+                attributes["training"] = training
 
     def score(
         self, batches: Iterable[Batch], split: str, monitor: str = "", ranks: devices.Ranks = devices.Ranks()

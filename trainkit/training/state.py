@@ -64,9 +64,12 @@ class State:
     def consider(self, scores: dict[str, float]) -> None:
         """Keeps the present weights if `scores` are the best so far."""
         progress, monitor = self.progress, self.recipe.monitor
-        if lost := next((name for name, value in scores.items() if "loss" in name and not math.isfinite(value)), None):
-            raise progress.diverged(f"{lost} became {scores[lost]}")
-        progress.latest = {k: v for k, v in (progress.latest | scores).items() if math.isfinite(v)}
+        progress.latest |= scores
+        for name, value in scores.items():
+            if not math.isfinite(value):
+                if "loss" in name:
+                    raise progress.diverged(f"{name} became {value}")
+                del progress.latest[name]  # JSON cannot hold it, and it is never the best
         if monitor.name in scores and monitor.name in progress.latest:
             progress.scored_step = progress.step
             if monitor.name not in progress.best or monitor.key(scores) < monitor.key(progress.best):

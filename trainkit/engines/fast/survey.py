@@ -29,7 +29,8 @@ def multiply_adds(model: nn.Module, in_shape: Sequence[int]) -> int:
     if in_convolutions:
         steps = math.prod(latest) if over_tokens else 1
     elif len(in_shape) == 1 and over_tokens and any(isinstance(module, nn.Embedding) for module in model.modules()):
-        steps = in_shape[0]
+        # A recurrent layer takes one token at a time, which is too little to share among threads.
+        steps = 1 if any(isinstance(module, nn.RNNBase) for module in model.modules()) else in_shape[0]
     else:
         steps = in_shape[-2] if len(in_shape) == 2 or (over_tokens and len(in_shape) > 2) else 1
     return max(in_convolutions + elsewhere * steps, sum(p.numel() for p in model.parameters() if not is_lazy(p)), 1)
