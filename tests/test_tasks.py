@@ -269,7 +269,7 @@ def test_labels_in_columns_in_one_cell_and_in_an_array_are_one_task(cli):
     frame, hot = labelled_table()
     joined = hot.apply(lambda row: " ; ".join(hot.columns[row]), axis=1)
     frame.join(hot.replace({True: "yes", False: "No"})).to_csv("columns.csv", index=False)
-    frame.assign(tags=joined.mask(frame.index == 7, joined.str.upper())).to_csv("cell.csv", index=False)
+    frame.assign(tags=joined.mask(frame.index == 7, joined.str.upper() + ".")).to_csv("cell.csv", index=False)
     common = "data=table", "epochs=12"
     columns = train(*common, "data.path=columns.csv", "data.target=[cat,dog,owl]")
     cell = train(*common, "data.path=cell.csv", "data.target=tags", "data.task=multilabel")

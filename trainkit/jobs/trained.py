@@ -26,7 +26,7 @@ from trainkit.jobs.reading import load_data
 from trainkit.runs import checkpoints, kept
 from trainkit.runs.folder import RunFolder
 from trainkit.tasks import Task
-from trainkit.tasks.task import gathered
+from trainkit.tasks.outputs import gathered
 from trainkit.training.isolation import isolated
 
 WHERE = ("data.path", "data.test_path")

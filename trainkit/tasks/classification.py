@@ -12,8 +12,9 @@ from trainkit.data.description import Description
 from trainkit.data.fields import Classes
 from trainkit.errors import Mistake
 from trainkit.tasks import class_weights
+from trainkit.tasks.outputs import gathered
 from trainkit.tasks.tally import Tally
-from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Loss, Task, gathered
+from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Loss, Task
 
 MISTAKES = 16
 

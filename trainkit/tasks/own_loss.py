@@ -8,8 +8,9 @@ from torch import Tensor
 
 from trainkit.data.batches import Batch
 from trainkit.errors import Mistake, listing
+from trainkit.tasks.outputs import Forward, called
 from trainkit.tasks.tally import Tally
-from trainkit.tasks.task import Forward, Loss, Task, called
+from trainkit.tasks.task import Loss, Task
 
 
 class OwnLoss(Task):

@@ -17,7 +17,8 @@ from trainkit.data.dataset import Data, Split
 from trainkit.data.description import Description
 from trainkit.data.nested import leaves
 from trainkit.errors import Mistake
-from trainkit.tasks.task import Task, called
+from trainkit.tasks.outputs import called
+from trainkit.tasks.task import Task
 
 FEW_ROWS = 3
 # torch has no exception class for a wrong shape, only these phrases.

@@ -9,8 +9,9 @@ from trainkit.data.dataset import Pair, Split
 from trainkit.data.description import Description
 from trainkit.data.fields import Quantity
 from trainkit.data.fields.scaling import needs_double
+from trainkit.tasks.outputs import called, gathered
 from trainkit.tasks.tally import Tally
-from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Task, called, gathered
+from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Task
 
 MOST_DRAWN = 5000
 

@@ -1,8 +1,7 @@
 """A model with its preprocessing and its loss: raw rows in; a loss, scores or answers out."""
 
-import copy
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
@@ -17,12 +16,12 @@ from trainkit.data.description import PROBABILITIES, SCORES, UNKNOWN, Descriptio
 from trainkit.data.fields import Target
 from trainkit.data.nested import moved
 from trainkit.errors import Mistake
+from trainkit.tasks.outputs import Forward, broadcasts, called, ends_in_sigmoid
 from trainkit.tasks.tally import Tally
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 PER_CLASS = (nn.BCEWithLogitsLoss, nn.BCELoss)
 OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
-Forward = Callable[..., Any]  # the model, or a speed-up in its place
 
 
 class Loss(NamedTuple):
@@ -172,7 +171,7 @@ class Task(nn.Module):
         if found is None:
             one_number = isinstance(output, Tensor) and output.numel() == len(y)  # more likely a mistaken task
             return replace(description, output=UNKNOWN if own_loss and not one_number else SCORES)
-        return replace(found, output=PROBABILITIES if _ends_in_sigmoid(output) else SCORES)
+        return replace(found, output=PROBABILITIES if ends_in_sigmoid(output) else SCORES)
 
     def trained(self) -> dict[str, nn.Parameter]:
         """By name: the model's parameters, and those of the loss."""
@@ -213,7 +212,7 @@ class Task(nn.Module):
         if not self.terms.own_model:
             return output.reshape(y.shape)
         if self.reshapes is None and not torch.equal(y, y.roll(1, 0)):  # with equal targets, it makes no difference
-            self.reshapes = _broadcasts(self.criterion, output, y)
+            self.reshapes = broadcasts(self.criterion, output, y)
         return output.reshape(y.shape) if self.reshapes or output.shape[:1] != y.shape[:1] else output
 
     def misfit(self, output: Tensor, rows: int, needs: str, other_task: str) -> Mistake:
@@ -301,45 +300,3 @@ class Task(nn.Module):
 
     def refuse_answers(self, verb: str) -> None:
         """Raises where the model's output has no meaning that trainkit knows."""
-
-
-def called(model: Forward, x: Any) -> Any:
-    """A tuple is its arguments, and a dict its keywords."""
-    if isinstance(x, Tensor):
-        output = model(x)
-    else:
-        output = model(*x) if type(x) in (tuple, list) else model(**x) if isinstance(x, Mapping) else model(x)
-    if isinstance(output, Tensor):
-        return output
-    return output["logits"] if isinstance(output, Mapping) and "logits" in output else getattr(output, "logits", output)
-
-
-def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
-    """Joins batches in one block.
-
-    Small tensors kept between large batches would stop the allocator from reusing those batches' memory, which would
-    then grow with the split.
-    """
-    block, count = torch.empty(0), 0
-    for part in parts:
-        block = block if count else part.new_empty(rows, *part.shape[1:])
-        block[count : count + len(part)], count = part, count + len(part)
-    return block
-
-
-@torch.no_grad()
-def _broadcasts(loss: Any, output: Tensor, y: Tensor) -> bool:
-    """Whether it is blind to the order of the targets, or fails, with these shapes."""
-    made_up = torch.linspace(0.2, 0.8, output.numel()).to(output).view(output.shape)
-    try:
-        loss = copy.deepcopy(loss)
-        return bool(torch.isclose(loss(made_up, y), loss(made_up, y.roll(1, 0)), rtol=1e-6))
-    except (RuntimeError, ValueError):
-        return True
-
-
-def _ends_in_sigmoid(output: Tensor) -> bool:
-    node: Any = output.grad_fn
-    while node and node.name().startswith(("View", "Squeeze", "Unsqueeze", "Reshape", "Select", "Permute", "ToCopy")):
-        node = node.next_functions[0][0]
-    return bool(node) and node.name().startswith("Sigmoid")

@@ -9,6 +9,7 @@ import numpy as np
 from trainkit.data.fields import Classes, Labels, Quantity, Target
 from trainkit.data.tables.cells import is_whole
 from trainkit.data.tables.columns import EMPTY, Column, Reader
+from trainkit.data.tables.labels import label_key
 from trainkit.data.tables.sheet import tidy
 from trainkit.data.targets import CLASSIFICATION, FEW, MULTILABEL, REGRESSION, Purpose
 from trainkit.errors import Mistake, listing
@@ -23,8 +24,8 @@ def describe(
 ) -> tuple[Target, dict[str, Any] | None, np.ndarray]:
     """The field; for classes, how their column is read; and the values."""
     name, kind, task = names[0], reader.infer(names[0]), purpose.task or (separator and MULTILABEL)
-    if kind == EMPTY:
-        raise Mistake(f"the target column '{name}' of {reader.sheet.name} is empty.")
+    for empty in (each for each in names if reader.infer(each) == EMPTY):
+        raise Mistake(f"the target column '{empty}' of {reader.sheet.name} is empty.")
     if separator and (task != MULTILABEL or names[1:]):
         raise Mistake("data.label_separator is for one column of joined labels, with data.task=multilabel.")
     if names[1:] and task == CLASSIFICATION:
@@ -78,7 +79,11 @@ def _classes(reader: Reader, name: str) -> tuple[Target, dict[str, Any], np.ndar
             "for several labels in a cell, data.task=multilabel."
         )
     joined = [mark for mark in SEPARATORS if sum(mark in label for label in classes) > len(classes) / 2]
-    if joined and (parts := {tidy(part) for label in classes for part in label.split(joined[0])}) & set(classes):
+    if (
+        joined
+        and reader.infer(name) != "number"
+        and (parts := {tidy(part) for label in classes for part in label.split(joined[0])}) & set(classes)
+    ):
         reader.notes[name] = (
             f"note: each combination in {name} is a class. For its {len(parts):,} labels, set data.task=multilabel"
         )
@@ -101,6 +106,10 @@ def _read_flag(reader: Reader, name: str) -> np.ndarray:
     return np.array([np.nan if (codes == 1).any() else 0, 0, 1], np.float32)[codes]
 
 
+def _key(label: str) -> str:
+    return label_key(label, "category", exact=False)
+
+
 def _parts(text: str, separator: str) -> list[str]:
     """Also from a Python list, as pandas writes one."""
     listed = text.startswith("[") and text.endswith("]")
@@ -116,7 +125,7 @@ def _joined(reader: Reader, name: str, separator: str | None) -> Labels:
             raise Mistake(f"what separates the labels in '{name}'? Set it, as in 'data.label_separator=;'.")
         separator = found[0]
     spellings = Counter(part for text in texts for part in _parts(text, separator))
-    usual = {spelling.casefold(): spelling for spelling in sorted(spellings, key=lambda s: (spellings[s], s))}
+    usual = {_key(spelling): spelling for spelling in sorted(spellings, key=lambda s: (spellings[s], s))}
     if not 2 <= len(usual) <= MAX_CLASSES:
         raise Mistake(f"the target '{name}' has {len(usual):,} labels, and from 2 to {MAX_CLASSES:,} are needed.")
     return Labels([name], [usual[key] for key in sorted(usual)], separator)
@@ -124,10 +133,10 @@ def _joined(reader: Reader, name: str, separator: str | None) -> Labels:
 
 def _read_joined(reader: Reader, name: str, separator: str, classes: list[str]) -> np.ndarray:
     codes, texts = reader.cells[name].distinct()
-    index = {label.casefold(): number for number, label in enumerate(classes)}
+    index = {_key(label): number for number, label in enumerate(classes)}
     hot = np.zeros((len(texts) + 1, len(classes) + 1), np.float32)  # a last row for empty cells, a column for strangers
     for row, text in enumerate(texts.to_pylist()):
-        hot[row, [index.get(part.casefold(), -1) for part in _parts(text, separator)]] = 1
+        hot[row, [index.get(_key(part), -1) for part in _parts(text, separator)]] = 1
     _refuse_unknown(reader, name, hot[codes, -1] > 0, f"has a part that is not one of the labels ({listing(classes)})")
     return hot[codes, :-1]
 
