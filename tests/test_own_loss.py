@@ -97,6 +97,13 @@ def test_batches_come_from_workers_as_they_are():
 def test_its_parameters_are_trained_and_kept_with_the_best_weights():
     run = assert_resumes(30, *TINY, "compute_loss._target_=own.Learned", "ema=0.9")
     assert run.evaluate()["test/scale"] == run.metrics["test/scale"] == run.metrics["val/scale"] > 1.02
+    started = train(*TINY, "compute_loss._target_=own.Learned", f"init={run.path}", "optim.lr=1e-9")
+    assert started.metrics["val/scale"] == pytest.approx(run.metrics["val/scale"])
+
+
+def test_under_lbfgs_all_keys_are_of_the_same_weights():
+    run = train(*PENALISED, "optim=lbfgs", "batch_size=full", "epochs=1")
+    assert run.metrics["train/error"] == pytest.approx(run.metrics["train/loss"])
 
 
 @pytest.mark.parametrize(

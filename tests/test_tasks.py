@@ -89,6 +89,14 @@ OWN = """
     def Segmenter(num_classes):
         return nn.Conv2d(1, num_classes, 1)
 
+    def Bag():
+        return nn.EmbeddingBag(50, 2, sparse=True)
+
+    def Tied():
+        net = nn.Sequential(nn.Embedding(6, 6), nn.Linear(6, 6))
+        net[1].weight = net[0].weight
+        return net
+
     def unshifted():
         return [{"input_ids": words, "labels": words} for words in torch.randint(9, (30, 4))]
 
@@ -231,6 +239,19 @@ def test_tokens_are_found_however_they_are_looked_up_and_so_is_the_axis_of_as_ma
         train(*DATASET, "data._target_=own.unshifted")
 
 
+def test_sparse_gradients_train_and_a_tied_layer_freezes_under_either_name():
+    x = RANDOM.integers(6, size=(100, 5))
+    np.savez("a.npz", x=x, y=x[:, 0] % 2)
+    job = *ARRAYS, "model._target_=own.Bag", "optim=sgd", "optim.momentum=0"
+    expected = plain_loop(
+        job, lambda model, b: F.cross_entropy(model(b[0]), b[1]), lambda m: torch.optim.SGD(m.parameters(), 0.03)
+    )
+    torch.testing.assert_close(weights(train(*job)), expected)
+    np.savez("a.npz", x=x, y=x)
+    one, other = (weights(train(*ARRAYS, "model._target_=own.Tied", f"freeze={n}.weight")) for n in (0, 1))
+    torch.testing.assert_close(one, other, rtol=0, atol=0)
+
+
 def test_masks_may_be_one_hot_and_255_is_never_taken_for_a_class():
     masks = RANDOM.integers(3, size=(40, 5, 5))
     job, x = (*ARRAYS, "model._target_=own.Segmenter", "loss=cross_entropy"), masks[:, None].astype(np.float32)
@@ -269,7 +290,9 @@ def test_labels_in_columns_in_one_cell_and_in_an_array_are_one_task(cli):
     frame, hot = labelled_table()
     joined = hot.apply(lambda row: " ; ".join(hot.columns[row]), axis=1)
     frame.join(hot.replace({True: "yes", False: "No"})).to_csv("columns.csv", index=False)
-    frame.assign(tags=joined.mask(frame.index == 7, joined.str.upper() + ".")).to_csv("cell.csv", index=False)
+    frame.assign(tags=joined.mask(frame.index % 20 == 7, joined.str.upper().str.replace("DOG", "DOG."))).to_csv(
+        "cell.csv", index=False
+    )
     common = "data=table", "epochs=12"
     columns = train(*common, "data.path=columns.csv", "data.target=[cat,dog,owl]")
     cell = train(*common, "data.path=cell.csv", "data.target=tags", "data.task=multilabel")

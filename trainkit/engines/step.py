@@ -48,13 +48,25 @@ class Step:
     def __call__(self, batches: Sequence[Batch]) -> Tensor:
         """Trains on `batches` as on one, and returns their loss. Nothing here waits for the device."""
         if self.needs_closure:
-            return self.optimizer.step(lambda: self.gradients(batches))  # type: ignore[arg-type, return-value]
+            return self._with_closure(batches)
         loss = self.gradients(batches)
         if self.scaler:
             self.scaler.step(self.optimizer)
             self.scaler.update()
         else:
             self.update()
+        return loss
+
+    def _with_closure(self, batches: Sequence[Batch]) -> Any:
+        """Such an optimizer gives the loss of its first evaluation, so the parts are those of that one too."""
+        seen = []
+
+        def closure() -> Any:
+            loss = self.gradients(batches)
+            seen.append(self.parts)
+            return loss
+
+        loss, self.parts = self.optimizer.step(closure), seen[0]
         return loss
 
     def gradients(self, batches: Sequence[Batch]) -> Tensor:
@@ -114,4 +126,5 @@ class Step:
         """The last step's, before it was clipped by norm."""
         if self.unclipped_norm is not None:
             return float(self.unclipped_norm)
-        return float(get_total_norm([p.grad for p in self.parameters if p.grad is not None]))
+        gradients = (p.grad for p in self.parameters if p.grad is not None)
+        return float(get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients]))

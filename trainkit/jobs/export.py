@@ -54,7 +54,8 @@ def export(trained: Trained, path: str | Path | None, format: str | None) -> Pat
                 answers = [(x, loaded(x)) for x in examples]
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
-            raise RunFailed(f"this model cannot be exported as {format}: {reason}") from None
+            advice = " It may work with --format pt2." * (format == "onnx")
+            raise RunFailed(f"this model cannot be exported as {format}: {reason}{advice}") from None
         for x, answer in answers:
             expected = reference(x)
             expected, unit = expected.numpy(), reference.tolerance(expected).numpy()

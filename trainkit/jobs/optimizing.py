@@ -53,7 +53,7 @@ def makers(config: Config, task: Task, mode: str = "min") -> Values:
 
     def groups() -> Any:
         """Those that no pattern matches come first, so that train/lr is optim.lr."""
-        left, found = list(task.trained().values()), []
+        left, found = list(task.learned.parameters()), []
         for number, group in enumerate(config["optim"].get("groups", ())):
             matches = set(matching(task, group["match"], f"optim.groups.{number}"))
             found.append(without(group, "match") | {"params": [p for p in left if p in matches]})
@@ -90,6 +90,9 @@ def try_out(config: Config, recipe: TaskRecipe, steps: int) -> None:
         raise Mistake(
             "this schedule overwrites the rates of optim.groups. Give it one for each group, or use schedule=onecycle."
         )
+    sparse = any(getattr(module, "sparse", None) is True for module in recipe.model.modules())
+    if sparse and (recipe.clip_norm or recipe.clip_value):
+        raise Mistake("torch cannot clip the gradients of a layer with sparse=True. Remove that, or the clipping.")
     several = recipe.processes > 1
     if needs_closure(optimizer) and (several or recipe.task.terms.precision == "16"):
         reason = "several devices" if several else "precision=16, whose loss is scaled"

@@ -145,6 +145,8 @@ def _start_from(init: str, recipe: Recipe) -> Recipe:
     if isinstance(recipe, ModuleRecipe):
         module_trials.set_up(recipe)
     source = open_run(init)
-    outcome = checkpoints.load_what_fits(recipe.model, source) + kept.other_meanings(source, recipe.data.description)
+    outcome = checkpoints.load_what_fits(recipe.model, recipe.task.of_loss, source) + kept.other_meanings(
+        source, recipe.data.description
+    )
     recipe = replace(recipe, notes=(f"init    {outcome}", *recipe.notes))
     return replace(recipe, initial=cloned(recipe.model.state_dict())) if isinstance(recipe, ModuleRecipe) else recipe

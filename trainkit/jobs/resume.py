@@ -33,6 +33,9 @@ def resume(folder: RunFolder, config: Config, changes: Values, options: Options)
                 more = console.command("resume", folder.path, f"{key}={2 * total}")
                 console.say(f"this run has finished. To train it further:\n  {more}")
             return
+        budget = config["trainer"].get("max_steps", -1)
+        if checkpoint and "epochs" in changes and 0 < budget <= checkpoint["global_step"]:
+            raise Mistake(f"the run has taken its {budget:,} steps. To train it further, raise trainer.max_steps.")
         if checkpoint and checkpoint["progress"]["pruned"] and options.final:  # a trial, resumed by itself
             checkpoint["progress"] |= {"done": False, "pruned": False}
         record = folder.record | {"speed": folder.speed}

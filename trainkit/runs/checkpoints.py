@@ -56,9 +56,11 @@ def without_masks(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     return weights
 
 
-def load_what_fits(model: nn.Module, source: RunFolder) -> str:
+def load_what_fits(model: nn.Module, loss: nn.Module, source: RunFolder) -> str:
     """Copies the weights that match by name and shape, and says which layers did not."""
-    theirs, ours = without_masks(best(source)["state_dict"], model), model.state_dict()
+    stored = best(source)
+    theirs = without_masks(stored["state_dict"], model) | {f"loss.{k}": v for k, v in stored.get("loss", {}).items()}
+    ours = model.state_dict() | loss.state_dict(prefix="loss.")
     fitting = {
         name: value
         for name, value in theirs.items()
@@ -69,6 +71,7 @@ def load_what_fits(model: nn.Module, source: RunFolder) -> str:
             f"init={shown(source.path)} has no layer that fits this model. Choose the same model as that run."
         )
     model.load_state_dict(fitting, strict=False)
+    nn.ModuleDict({"loss": loss}).load_state_dict(fitting, strict=False)
     report = f"{len(fitting)} of {len(ours)} tensors from {shown(source.path)}"
     for verdict, names in (("did not fit, so start afresh", ours.keys()), ("not used", theirs.keys() - ours.keys())):
         if layers := sorted({name.rpartition(".")[0] or name for name in names if name not in fitting}):

@@ -9,7 +9,7 @@ from torch import Tensor
 from trainkit.data.batches import Batch
 from trainkit.errors import Mistake, listing
 from trainkit.tasks.outputs import Forward, called
-from trainkit.tasks.tally import Tally
+from trainkit.tasks.tally import Tally, is_binary
 from trainkit.tasks.task import Loss, Task
 
 
@@ -63,8 +63,10 @@ class OwnLoss(Task):
             x, y = batch.items
             with self.autocast():
                 output = called(self.model, x)
-            for name in tally.metrics:
-                tally.add_own(name, output, y, batch.rows)
+            for name, metric in tally.metrics.items():
+                one_each = is_binary(metric) and y.ndim == 1 and output.ndim == 2
+                second = (output.softmax(1) if output.shape[1] > 1 else output)[:, -1] if one_each else output
+                tally.add_own(name, second, y, batch.rows)
         return loss.value
 
     def metric_names(self) -> list[str]:

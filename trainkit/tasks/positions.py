@@ -45,7 +45,7 @@ class PerPosition(Task, target=Positions):
             return replace(description, class_axis=None) if target.count == 2 else None
         fits = {
             1: found[0] == len(y) and [side for side in found[2:] if side > 1] == wanted,
-            -1: [side for side in found[1:-1] if side > 1] == wanted or found[:-1] == [y.numel()],
+            -1: [side for side in found[1:-1] if side > 1] == wanted and found[0] == len(y),
         }
         # With as many classes as positions, only the last layer can tell, and whether the output was transposed since.
         last = [part for part in model.modules() if list(part.parameters(recurse=False))][-1:]
@@ -70,7 +70,7 @@ class PerPosition(Task, target=Positions):
             output = output.squeeze(-1) if output.ndim > self.target.axes + 1 else output
             output = output.logit(1e-7) if self.gives_probabilities else output
             return torch.stack([torch.zeros_like(output), output], -1)
-        return output.reshape(rows, -1, output.shape[1]) if output.ndim == 2 else output.movedim(self.axis, -1)
+        return output.movedim(self.axis, -1)
 
     def arguments(self, output: Tensor, y: Tensor) -> Pair:
         output, count = output.to(self.dtype), self.target.count

@@ -87,3 +87,7 @@ class Tally:
 def keeps_state(metric: Any) -> bool:
     """Whether it is a torchmetrics Metric. Importing that would double `evaluate`'s time."""
     return all(hasattr(metric, name) for name in ("update", "compute", "reset"))
+
+
+def is_binary(metric: Any) -> bool:
+    return type(metric).__name__.startswith("Binary")

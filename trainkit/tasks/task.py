@@ -17,7 +17,7 @@ from trainkit.data.fields import Target
 from trainkit.data.nested import moved
 from trainkit.errors import Mistake
 from trainkit.tasks.outputs import Forward, broadcasts, called, ends_in_sigmoid
-from trainkit.tasks.tally import Tally
+from trainkit.tasks.tally import Tally, is_binary
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 PER_CLASS = (nn.BCEWithLogitsLoss, nn.BCELoss)
@@ -174,13 +174,18 @@ class Task(nn.Module):
         return replace(found, output=PROBABILITIES if ends_in_sigmoid(output) else SCORES)
 
     def trained(self) -> dict[str, nn.Parameter]:
-        """By name: the model's parameters, and those of the loss."""
-        return {name.removeprefix("model."): parameter for name, parameter in self.learned.named_parameters()}
+        """The model's parameters and those of the loss. A tied one is there under each of its names."""
+        named = self.learned.named_parameters(remove_duplicate=False)
+        return {name.removeprefix("model."): parameter for name, parameter in named}
+
+    @property
+    def of_loss(self) -> nn.Module:
+        """The loss if it has parameters, else an empty module."""
+        return self.learned["loss"] if "loss" in self.learned else nn.Module()
 
     def load(self, checkpoint: dict[str, Any]) -> None:
         self.model.load_state_dict(checkpoint["state_dict"])
-        if "loss" in self.learned:
-            self.criterion.load_state_dict(checkpoint.get("loss", {}))
+        self.of_loss.load_state_dict(checkpoint.get("loss", {}))
 
     def autocast(self) -> AbstractContextManager[Any]:
         # No cache of cast weights: it would go stale inside a CUDA graph.
@@ -244,7 +249,7 @@ class Task(nn.Module):
         tally.add_loss(self.measure(output, self.encode(batch.y).to(self.device)), batch.rows, self.summed)
         if tally.metrics:
             for name, metric in tally.metrics.items():
-                form = self.for_binary_metrics if type(metric).__name__.startswith("Binary") else self.for_metrics
+                form = self.for_binary_metrics if is_binary(metric) else self.for_metrics
                 tally.add_own(name, *form(output.to(self.dtype), batch.y), batch.rows)
         if tally.in_full:
             self.count(tally, self.shaped(output, batch.rows).to(self.dtype), batch.y)

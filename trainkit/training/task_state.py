@@ -25,7 +25,7 @@ class TaskState(State):
         super().__init__(recipe, checkpoint)
         self.optimizer = recipe.make_optimizer(recipe.groups(), **recipe.speed.get("optimizer", {}))
         self.schedule: LRScheduler | None = None
-        self.of_loss = recipe.task.learned["loss"] if "loss" in recipe.task.learned else torch.nn.Module()
+        self.of_loss = recipe.task.of_loss
         if checkpoint:
             recipe.task.load(checkpoint)
             self.best_of_loss = checkpoint.get("best_loss", {})

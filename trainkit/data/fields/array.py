@@ -61,6 +61,8 @@ class Array(Input):
                 raise Mistake(
                     f"{what} has NaN or infinity in row {start + bad[0]} (from 0). Fill it, or use data=table."
                 )
+            if self.whole and not self.center and (block != np.rint(block)).any():
+                raise Mistake(f"{what} has fractions, but this run's inputs are indices.")
             start, largest = start + len(block), max(largest, block.max())
         if self.raw_dtype == "uint8" and max(self.scale, default=0) > 2 and 0 < largest <= 1:
             raise Mistake(

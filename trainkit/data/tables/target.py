@@ -79,11 +79,8 @@ def _classes(reader: Reader, name: str) -> tuple[Target, dict[str, Any], np.ndar
             "for several labels in a cell, data.task=multilabel."
         )
     joined = [mark for mark in SEPARATORS if sum(mark in label for label in classes) > len(classes) / 2]
-    if (
-        joined
-        and reader.infer(name) != "number"
-        and (parts := {tidy(part) for label in classes for part in label.split(joined[0])}) & set(classes)
-    ):
+    parts = {tidy(part) for label in classes for part in label.split(joined[0])} if joined else set()
+    if parts & set(classes) and reader.infer(name) != "number":
         reader.notes[name] = (
             f"note: each combination in {name} is a class. For its {len(parts):,} labels, set data.task=multilabel"
         )
