@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import REPO, customers, metrics, stop_at, train, weights
+from helpers import REPO, assert_identical, customers, metrics, stop_at, train, weights
 
 import trainkit
 from trainkit.runs import kept
@@ -59,6 +59,18 @@ def test_it_resumes_as_it_would_have_and_is_then_of_format_2(expected, name):
         np.testing.assert_allclose(value, was["resumed"]["weights"][key], rtol=1e-3, atol=1e-5)
     assert json.loads(Path(name, "run.json").read_text())["format"] == 2
     assert trainkit.load(name).evaluate()["test/loss"] == metrics(name)["test/loss"]
+
+
+def test_a_stored_run_that_used_a_lightning_modules_forward_alone_goes_on_so():
+    source = "import torch, pytorch_lightning as pl\n\nclass Net(pl.LightningModule):\n"
+    source += "    def __init__(self):\n        super().__init__()\n        self.layer = torch.nn.Linear(64, 10)\n"
+    source += "    def forward(self, x):\n        return self.layer(x.flatten(1))\n"
+    Path("lit.py").write_text(source)
+    job = "data.size=8", "model._target_=lit.Net", "epochs=1"
+    whole = train(*job)
+    stop_at(5, train, *job, "out=run")
+    Path("run/code/lit.py").write_text(source + "    def training_step(self, batch):\n        raise ValueError\n")
+    assert_identical(trainkit.resume("run", quiet=True, trust=True), whole)
 
 
 def test_a_kill_while_it_is_upgraded_loses_nothing(expected, monkeypatch):

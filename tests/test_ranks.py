@@ -76,7 +76,19 @@ def test_ranks_may_have_loader_processes_and_the_error_of_one_is_recorded():
 
 
 def test_ranks_stop_die_and_resume_together():
-    arguments = (*NOISY, "device=cpu", "device.count=2", "epochs=6", "save_every=0.05")
+    write(
+        "pace.py",
+        """
+        import os, time, pytorch_lightning as pl
+
+        class Pace(pl.Callback):
+            def on_train_batch_end(self, *arguments):
+                time.sleep(0.1 * os.path.exists("slowly"))
+        """,
+    )
+    Path("slowly").touch()  # so that the run outlasts the signals on any machine
+    arguments = *NOISY, "device=cpu", "device.count=2", "epochs=3", "save_every=0.05"
+    arguments += ("callbacks=[{_target_:pace.Pace}]",)
     for turn, (victim, number, status) in enumerate(
         [(1, signal.SIGKILL, 1), (1, signal.SIGTERM, 143), (None, signal.SIGKILL, -9)]
     ):
@@ -92,6 +104,7 @@ def test_ranks_stop_die_and_resume_together():
         assert process.returncode == status and "Traceback" not in err
         assert ("was killed by SIGKILL" in err) == (status == 1)
         assert_all_end(ranks)
+    Path("slowly").unlink()
     assert_identical(trainkit.resume("run", quiet=True), train(*arguments))
 
 
