@@ -14,7 +14,7 @@ import torch
 from harness import TRAINKIT, run
 
 import trainkit
-from trainkit.jobs import store
+from trainkit.jobs import saving as run_folder
 
 LAYERS = [
     "Conv2d,out_channels:6,kernel_size:5",
@@ -74,8 +74,8 @@ def soak(wanted: int) -> None:
 
 
 def cost_of_saving(path: str | None) -> None:
-    seconds, original = [], store.save
-    store.save = lambda *arguments: seconds.append(harness.timed(lambda: original(*arguments)))
+    seconds, original = [], run_folder.save
+    run_folder.save = lambda *arguments: seconds.append(harness.timed(lambda: original(*arguments)))
     rows = []
     for name, job in {
         "the main job": [],
