@@ -25,6 +25,8 @@ from trainkit.data.seeds import derive
 from trainkit.data.splits import Kept, Splitter
 from trainkit.data.tables import table
 from trainkit.data.targets import Purpose
+from trainkit.engines.eager import Engine
+from trainkit.engines.fast.compiled.engine import Compiled
 from trainkit.errors import Interrupted
 from trainkit.jobs.options import Options
 from trainkit.jobs.recipe import make_recipe
@@ -107,12 +109,19 @@ def stop_at(step, function, *arguments):
     """Calls train or resume, and asks it to stop when it reaches `step`, as a signal does."""
     original = Saver.is_due
 
-    def stopping(self, number):
-        self.stop.signal = 2 if number == step else 0
-        return original(self, number)
+    def stopping(self):
+        self.stop.signal = 2 if self.state.progress.step == step else 0
+        return original(self)
+
+    def no_further(run):
+        return lambda self, steps, most, at, pause: run(
+            self, steps, min(most, max(step - at.step, 0) or most), at, pause
+        )
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(Saver, "is_due", stopping)
+        for engine in (Engine, Compiled):
+            patch.setattr(engine, "run", no_further(engine.run))
         function(*arguments)
 
 

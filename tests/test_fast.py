@@ -12,21 +12,36 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from chains import needs_kernels
 from helpers import NOISY, REPO, TINY, assert_identical, customers, scalars, stop_at, train, weights, write
 from torch.utils.flop_counter import FlopCounterMode
 
 import trainkit
 from trainkit.engines import speed
-from trainkit.engines.fast import choices, compiled, dynamo, paths
+from trainkit.engines.eager import Engine
+from trainkit.engines.fast import building, choices, dynamo, fused, paths
 from trainkit.engines.fast.adam import DirectAdam
-from trainkit.engines.fast.codegen import this_cpu
 from trainkit.engines.fast.cuda_graph import GraphedStep
 from trainkit.engines.fast.fusing import where_it_suits
 from trainkit.engines.fast.proof import Proof
 from trainkit.engines.fast.survey import multiply_adds
 from trainkit.models import MLP, LeNet, ResNet
 
-needs_kernels = pytest.mark.skipif(this_cpu() is None, reason="this CPU has no vector multiply-add")
+
+@pytest.fixture(autouse=True)
+def no_compiled_engine(monkeypatch):
+    """These are the runs that it cannot take."""
+    monkeypatch.setattr(choices, "may_compile", lambda work: False)
+
+
+@pytest.fixture
+def chains(monkeypatch):
+    """The layers of each forward pass that the kernels take."""
+    seen, original = [], fused.Fused.forward
+    monkeypatch.setattr(
+        fused.Fused, "forward", lambda *call, keep: seen.append(call[0].layers) or original(*call, keep)
+    )
+    return seen
 
 
 def log(run):
@@ -50,17 +65,16 @@ def test_lenet_on_the_kernels_is_the_plain_lenet(monkeypatch):
 
 
 @needs_kernels
-def test_a_table_trains_and_predicts_on_the_kernels_as_it_does_without(monkeypatch):
+def test_a_table_trains_and_predicts_on_the_kernels_as_it_does_without(monkeypatch, chains):
     monkeypatch.setattr(choices, "WORK_FOR_A_COMPILE", 1)
-    monkeypatch.setattr(choices, "PREDICTING_FOR_A_COMPILE", 1)
+    monkeypatch.setattr(building, "PREDICTING_FOR_A_COMPILE", 1)
     customers().to_csv("t.csv", index=False)
     job = "data=table", "data.path=t.csv", "data.target=churn", "epochs=2", "optim=sgd"
     fast, plain = (train(*job, f"fast={flag}") for flag in ("true", "false"))
     torch.testing.assert_close(weights(fast), weights(plain), rtol=1e-3, atol=1e-5)
-    chains, original = [], compiled.compiled
-    monkeypatch.setattr(compiled, "compiled", lambda chain, cpu: chains.append(chain) or original(chain, cpu))
+    chains.clear()
     torch.testing.assert_close(fast.probabilities("t.csv"), plain.probabilities("t.csv"), rtol=0, atol=1e-4)
-    assert {bool(chain.embedding) for chain in chains} == {True}
+    assert {type(layers[0]).__name__ for layers in chains} == {"Embedding"}
 
 
 OWN = """
@@ -117,15 +131,14 @@ OWN_JOB = ("model=custom", "model._target_=own.Net", "data.size=8", "epochs=1", 
 def kernels_at_once(monkeypatch):
     write("own.py", OWN)
     monkeypatch.setattr(choices, "WORK_FOR_A_COMPILE", 1)
-    monkeypatch.setattr(choices, "PREDICTING_FOR_A_COMPILE", 1)
+    monkeypatch.setattr(building, "PREDICTING_FOR_DYNAMO", 1)
 
 
 @needs_kernels
 @pytest.mark.parametrize("job", [("epochs=1",), OWN_JOB])
 def test_a_short_run_captures_and_compiles_nothing(monkeypatch, job):
     write("own.py", OWN)
-    monkeypatch.setattr(paths, "fast_forward", None)
-    monkeypatch.setattr(compiled, "compiled", None)
+    monkeypatch.setattr(paths, "prove", None)
     run = train(*job)
     assert chosen(run)["kernels_from_step"] > run.metrics["step"]
 
@@ -160,14 +173,16 @@ def test_the_guards_are_checked_only_where_the_users_code_can_have_run(kernels_a
 
 
 @needs_kernels
-def test_a_stored_model_predicts_on_the_kernels_without_importing_the_folders_file(kernels_at_once, monkeypatch):
+def test_a_stored_model_predicts_on_the_kernels_without_importing_the_folders_file(
+    kernels_at_once, monkeypatch, chains
+):
     run, x = train(*OWN_JOB), torch.randint(255, (100, 1, 8, 8), dtype=torch.uint8).numpy()
     with monkeypatch.context() as patch:
-        patch.setattr(choices, "PREDICTING_FOR_A_COMPILE", 1e30)
-        expected, chains, original = run.probabilities(x), [], compiled.compiled
+        patch.setattr(building, "PREDICTING_FOR_DYNAMO", 1e30)
+        expected = run.probabilities(x)
     write("own.py", "raise SystemExit")
     monkeypatch.syspath_prepend(".")
-    monkeypatch.setattr(compiled, "compiled", lambda chain, cpu: chains.append(chain) or original(chain, cpu))
+    chains.clear()
     torch.testing.assert_close(run.probabilities(x), expected, rtol=0, atol=1e-5)
     assert chains
 
@@ -209,13 +224,13 @@ def test_a_stored_choice_is_only_a_wish():
 @pytest.mark.parametrize("kind", ["adam", "sgd"])
 def test_a_fused_optimizer_follows_what_the_users_code_changes(meddle, kind):
     found = []
-    for fused in (True, None):
+    for fusing in (True, None):
         torch.manual_seed(0)
         weight = torch.nn.Parameter(torch.randn(5, 7))
         make = torch.optim.Adam if kind == "adam" else functools.partial(torch.optim.SGD, momentum=0.9)
-        optimizer = make([weight, torch.nn.Parameter(torch.ones(2))], lr=0.1, fused=fused)
-        update = DirectAdam(optimizer) if fused and kind == "adam" else optimizer.step
-        update = where_it_suits(optimizer, update, set()) if fused else update
+        optimizer = make([weight, torch.nn.Parameter(torch.ones(2))], lr=0.1, fused=fusing)
+        update = DirectAdam(optimizer) if fusing and kind == "adam" else optimizer.step
+        update = where_it_suits(optimizer, update, set()) if fusing else update
         for step in range(6):
             if step == 3:
                 meddle(weight, optimizer)
@@ -269,7 +284,8 @@ def graph_on_the_cpu(monkeypatch, fault=None):
     """Stands in for CUDA: like a graph, a replay reads and writes only the tensors that were there at the capture."""
     replays = []
 
-    def speed_up(engine, note):
+    def engine_for(work, optimizer, note):
+        engine = Engine(work, optimizer)
         step = engine.step
 
         def capture(work):
@@ -304,8 +320,9 @@ def graph_on_the_cpu(monkeypatch, fault=None):
         if fault == "never":
             graphed.graphs = None
         engine.take = graphed
+        return engine
 
-    monkeypatch.setattr(speed, "speed_up", speed_up)
+    monkeypatch.setattr(speed, "engine_for", engine_for)
     return replays
 
 

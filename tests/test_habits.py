@@ -160,7 +160,9 @@ def test_each_of_lightnings_callbacks_works_or_is_refused_with_trainkits_way(nam
     if name in INSTEAD:
         assert INSTEAD[name] in refused(*job, callback)
     else:
-        assert_identical(assert_resumes(4, *job, callback), train(*job))
+        assert_identical(
+            assert_resumes(4, *job, callback), train(*job, "callbacks=[{_target_:pytorch_lightning.Callback}]")
+        )
 
 
 def test_trainkits_module_is_an_ordinary_one():

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrize, prune
 
-from trainkit.engines.fast import dense, dynamo, patterns
-from trainkit.engines.fast.codegen import this_cpu
+from trainkit.engines.fast import dynamo, fused, patterns
 from trainkit.engines.fast.forward import CHANNELS_LAST, KERNELS, FastForward
+from trainkit.engines.fast.native.cpu import this_cpu
 from trainkit.engines.fast.operations import Unproved
 from trainkit.engines.fast.paths import evaluating
 from trainkit.engines.fast.proof import Proof
@@ -107,7 +107,7 @@ REFUSED = {
 
 @pytest.fixture(autouse=True)
 def small_layers_get_kernels(monkeypatch):
-    monkeypatch.setattr(dense, "LEAST_WORK", 0)
+    monkeypatch.setattr(patterns, "LEAST_WORK", 0)
 
 
 def build(*lines):
@@ -119,7 +119,7 @@ def build(*lines):
 
 
 def speed_up(model, shape=SHAPE):
-    return FastForward(model, torch.rand(ROWS, *shape), [KERNELS, CHANNELS_LAST], ROWS)
+    return FastForward(Proof(model, torch.rand(ROWS, *shape)), [KERNELS, CHANNELS_LAST], ROWS)
 
 
 def history(model, fast, change=None, shape=SHAPE):
@@ -257,11 +257,12 @@ def reused(net, x):
         (Blocks(lambda n, x: torch.relu(F.max_pool2d(n.a(x), kernel_size=2, stride=2)), bias=False), [1]),
         (Blocks(reused), []),
         (block(lambda: nn.ReLU(inplace=True), padding="same"), [1]),
-        (nn.Sequential(block(), nn.Dropout(), nn.Conv2d(4, 3, 3), nn.ReLU(), nn.MaxPool2d(2)), [1, 1]),
-        (LeNet((2, 17, 19), 3), [2, 3]),
-        (MLP((2, 17, 19), 3, dropout=0.3), [3]),
-        (SLNN((2, 17, 19), 3, hidden=100), [1, 1]),
-        (MLP((2, 17, 19), 3, hidden=2), []),
+        (nn.Sequential(block(), nn.Dropout(), nn.Conv2d(4, 3, 3), nn.ReLU(), nn.MaxPool2d(2)), [3]),
+        (nn.Sequential(block(), nn.ELU(), nn.Conv2d(4, 3, 3), nn.ReLU(), nn.MaxPool2d(2)), [1, 1]),
+        (LeNet((2, 17, 19), 3), [7]),
+        (MLP((2, 17, 19), 3, dropout=0.3), [7]),
+        (SLNN((2, 17, 19), 3, hidden=100), [3]),
+        (nn.Linear(19, 3), []),
         (block(stride=2), []),
         (block(groups=2), []),
         (block(dilation=2), []),
@@ -269,20 +270,40 @@ def reused(net, x):
         (block(pool=(3,)), []),
         (block(pool=(2, 1)), []),
         (block(pool=(2, 2, 0, 1, False, True)), []),
-        (block().double(), []),
+        (block().double(), [1]),
     ],
 )
 def test_blocks_are_found_by_pattern_and_all_else_is_left_alone(model, chains):
     proof = Proof(model, torch.rand(9, 2, 17, 19, dtype=next(model.parameters()).dtype))
-    graph = patterns.copied(proof.graph)
-    assert [len(chain.links) for chain in patterns.put_in_kernels(graph, proof.examples, this_cpu(), 64)] == chains
+    graph, found = patterns.with_kernels(proof, this_cpu(), 64)
+    assert [len(chain.layers) for chain in found] == chains
     if chains:
         proof.check(graph, "the kernels")
 
 
+@pytest.mark.parametrize(
+    ("reshape", "joined"),
+    [
+        (lambda h: h.view(h.size(0), -1), True),
+        (lambda h: h.reshape(-1, 16), True),
+        (lambda h: h.view((h.shape[0], 16)), True),
+        (lambda h: torch.flatten(h, 1), True),
+        (lambda h: h.view(-1, 8).view(-1, 16), False),  # the rows are mixed in between
+        (lambda h: h.transpose(1, 2).flatten(1), False),
+    ],
+)
+def test_a_reshape_joins_a_chain_if_it_keeps_the_rows_apart(reshape, joined):
+    model = Blocks(lambda n, x: n.head(reshape(F.max_pool2d(n.a(x).relu(), 2))))
+    model.head = nn.Linear(16, 3)
+    proof = Proof(model, torch.rand(ROWS, *SHAPE))
+    graph, found = patterns.with_kernels(proof, this_cpu(), 64)
+    assert len(found) == 2 - joined
+    proof.check(graph, "the kernels")
+
+
 def test_built_in_models_are_proved_without_dynamo(monkeypatch):
     monkeypatch.setattr(dynamo, "trace", None)
-    assert FastForward(ResNet(SHAPE, 3), torch.rand(4, *SHAPE), [CHANNELS_LAST], 4).uses == [CHANNELS_LAST]
+    assert FastForward(Proof(ResNet(SHAPE, 3), torch.rand(4, *SHAPE)), [CHANNELS_LAST], 4).uses == [CHANNELS_LAST]
     Proof(MLP((4,), 3, quantiles=[[0.0, 1.0]] * 2), torch.rand(3, 4))
     Proof(nn.CrossEntropyLoss(torch.ones(3)), torch.rand(4, 3), torch.zeros(4, dtype=torch.long))
 
@@ -309,11 +330,13 @@ def test_permuted_images_keep_the_kernels_unless_a_dropout_would_fall_elsewhere(
 
 @pytest.mark.parametrize(("part", "words"), [("forward", "other outputs"), ("backward", "other gradients")])
 def test_a_faulty_kernel_is_not_trusted(monkeypatch, part, words):
-    def faulty(self, kernels, x):
-        y = self.plain(x)
+    original = fused.Fused.__call__
+
+    def faulty(*arguments):
+        y = original(*arguments)
         return y * 1.01 if part == "forward" else y.detach() * 2 - y
 
-    monkeypatch.setattr(patterns.ConvChain, "fast", faulty)
+    monkeypatch.setattr(fused.Fused, "__call__", faulty)
     model = block()
     nn.init.zeros_(model[0].weight), nn.init.zeros_(model[0].bias)  # which would hide both
     with pytest.raises(Unproved, match=words):
@@ -333,7 +356,7 @@ def test_a_proof_leaves_the_process_as_it_was_and_keeps_no_model_alive():
 
     model, x = build("h = self.drop(self.norm(h))"), torch.rand(ROWS, *SHAPE)
     before = state()
-    FastForward(model, x, [KERNELS], ROWS)
+    FastForward(Proof(model, x), [KERNELS], ROWS)
     assert state() == before and all(parameter.grad is None for parameter in model.parameters())
     alive = weakref.ref(model.conv.weight)
     del model

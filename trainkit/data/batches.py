@@ -65,28 +65,40 @@ class Batches:
     def __len__(self) -> int:
         return math.ceil(len(self.steps) / self.steps_per_chunk)
 
+    @property
+    def varies(self) -> bool:
+        """From one epoch to the next."""
+        return len(self.split) > self.batch_size or bool(self.augment)
+
+    def order(self, epoch: int) -> tuple[Tensor, Tensor | None]:
+        """An epoch's rows, by their places in the split; and for each place, how it is augmented."""
+        count, random = len(self.split), np.random.default_rng([self.seed, epoch])
+        order = torch.arange(count) if count <= self.batch_size else torch.from_numpy(random.permutation(count))
+        return order, self.augment.draw(random, count) if self.augment else None
+
+    def prepared(self, index: Tensor, draws: Tensor | None, raw: Pair | None = None) -> Pair:
+        """The rows at `index`, which are read unless they are given."""
+        x, y = raw or next(self.split.read([index]))
+        return self.prepare(x if draws is None else self.augment(x, draws[index]), y)
+
     def epoch(self, epoch: int, position: int = 0) -> Iterator[Chunk]:
         """The chunks of an epoch, without its first `position` steps."""
         if self._whole is not None:
             yield self._whole
             return
-        count, size, seed = len(self.split), self.steps_per_chunk, derive(self.seed, epoch)
-        random = np.random.default_rng([self.seed, epoch])
-        full_batch = count <= self.batch_size
-        order = torch.arange(count) if full_batch else torch.from_numpy(random.permutation(count))
+        size, seed, (order, draws) = self.steps_per_chunk, derive(self.seed, epoch), self.order(epoch)
         starts = range(position - position % size, len(self.steps), size)
         plans = [[self._mine(step) for step in range(max(s, position), min(s + size, len(self.steps)))] for s in starts]
         if not self.split.JOINS:
             yield from self._one_by_one(order, plans, seed)
             return
-        draws = self.augment.draw(random, count) if self.augment else None
         indices = [self._rows(order, plan) for plan in plans]
-        for plan, index, (x, y) in zip(plans, indices, self.split.read(indices, seed)):
-            x, y = self.prepare(x if draws is None else self.augment(x, draws[index]), y)
+        for plan, index, raw in zip(plans, indices, self.split.read(indices, seed)):
+            x, y = self.prepared(index, draws, raw)
             sizes = [stop - start for step in plan for start, stop, _ in step]
             pieces = zip(x.split(sizes), y.split(sizes), sizes)
             steps = [[Batch(*next(pieces), share) for *_, share in step] for step in plan]
-            if full_batch and draws is None and self.reusable:
+            if not self.varies and self.reusable:
                 self._whole = Chunk(steps, len(plan), (x, y))
             yield Chunk(steps if self.reusable else map(_with_own_inputs, steps), len(plan), (x, y))
 

@@ -14,23 +14,23 @@ class Average:
 
     def __init__(self, module: nn.Module, decay: float) -> None:
         self.module, self.decay = module, decay
-        self.values = {name: tensor.detach().clone() for name, tensor in self._live().items()}
+        self.values = {name: tensor.detach().clone() for name, tensor in self.live().items()}
 
-    def _live(self) -> dict[str, Tensor]:
+    def live(self) -> dict[str, Tensor]:
         buffers = ((name, buffer) for name, buffer in self.module.named_buffers() if name.endswith(STATISTICS))
         return dict([*self.module.named_parameters(), *buffers])
 
     @torch.no_grad()
     def update(self, steps: int) -> None:
-        live = self._live()
+        live = self.live()
         share = (1 - self.decay) / (1 - self.decay**steps)
         for name, value in self.values.items():
             value.lerp_(live[name], share)
 
     @torch.no_grad()
     def swap(self) -> None:
-        """In place, since kernels and graphs hold on to the model's own tensors."""
-        for name, tensor in self._live().items():
+        """In place, since compiled steps and graphs hold on to the tensors."""
+        for name, tensor in self.live().items():
             held = tensor.clone()
             tensor.copy_(self.values[name])
-            self.values[name] = held
+            self.values[name].copy_(held)

@@ -1,6 +1,7 @@
 """The engine that takes one step after another from Python."""
 
-from collections.abc import Callable, Iterable, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -9,18 +10,26 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from trainkit import devices
-from trainkit.data.batches import Batch
+from trainkit.data.batches import Batch, Chunk
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.engines.average import Average
 from trainkit.engines.step import Part, Step
 from trainkit.engines.work import Work
 
 
-class Stepped(NamedTuple):
+class Place(NamedTuple):
+    """Of a step, each counted from 0."""
+
+    epoch: int
+    position: int  # in its epoch
+    step: int  # in the run
+
+
+class Done(NamedTuple):
     """Still on the device: nothing in an engine waits for it."""
 
-    loss: Tensor
-    parts: list[Part]
+    losses: Tensor  # one for each step
+    parts: list[list[Part]]  # likewise, if the task reports any
 
 
 class Engine:
@@ -30,24 +39,34 @@ class Engine:
         self.take: Callable[[Sequence[Batch]], Tensor] = self.step  # a CUDA graph comes in here
         self.schedule: LRScheduler | None = None  # if it advances with every step
         self.average = Average(work.task.learned, work.ema) if work.ema else None
+        self.steps_per_chunk = work.batches.steps_per_chunk
         self.epoch = self.number = 0  # of the step at hand, from 0
         self.rate = 0.0  # of the last step
 
-    def run(
-        self, steps: Iterable[Sequence[Batch]], epoch: int, first: int, pause: Callable[[int], bool]
-    ) -> list[Stepped]:
-        """Takes `steps`, of which the first has that number, until `pause` says that the next one has to wait."""
-        work, done, self.epoch, self.number = self.work, [], epoch, first
-        seed, device = seed_globals if work.own_code else torch.default_generator.manual_seed, work.task.device
-        for batches in steps:
-            seed(value := derive(work.seed, self.number, work.ranks.rank))
-            devices.seed(device, value)
-            done.append(Stepped(self.take(batches), self.step.parts))
+    def chunks(self, epoch: int, position: int) -> Iterator[Chunk]:
+        return self.work.batches.epoch(epoch, position)
+
+    def run(self, steps: Iterator[Sequence[Batch]], most: int, at: Place, pause: Callable[[], bool]) -> Done:
+        """Takes from one to `most` of a chunk's `steps`. It stops early if `pause` says that the next has to wait."""
+        losses, parts, self.epoch, self.number = [], [], at.epoch, at.step
+        for batches in itertools.islice(steps, most):
+            self.seed(self.number)
+            losses.append(self.take(batches))
+            parts += [self.step.parts] * bool(self.step.parts)
             self.number, self.rate = self.number + 1, self.optimizer.param_groups[0]["lr"]
             if self.average:
                 self.average.update(self.number)
             if self.schedule:
                 self.schedule.step()
-            if pause(self.number):
+            if pause():
                 break
-        return done
+        return Done(torch.stack(losses), parts)
+
+    def seed(self, number: int) -> None:
+        work = self.work
+        value = derive(work.seed, number, work.ranks.rank)
+        (seed_globals if work.own_code else torch.default_generator.manual_seed)(value)
+        devices.seed(self.step.task.device, value)
+
+    def gradient_norm(self) -> float:
+        return self.step.gradient_norm()

@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from trainkit.engines.eager import Engine
 from trainkit.engines.work import Work
@@ -23,11 +24,11 @@ def choose(work: Work, cores: int) -> dict[str, Any]:
     return fast.choose(work, cores) if (fast := _fast(work.fast)) else {"threads": cores}
 
 
-def speed_up(engine: Engine, note: Callable[[str], None]) -> None:
-    if engine.work.compile:
-        engine.step.forward = torch.compile(engine.work.task.model)
-    if fast := _fast(engine.work.fast):
-        fast.speed_up(engine, note)
+def engine_for(work: Work, optimizer: Optimizer, note: Callable[[str], None]) -> Engine:
+    engine = fast.engine_for(work, optimizer, note) if (fast := _fast(work.fast)) else Engine(work, optimizer)
+    if work.compile:
+        engine.step.forward = torch.compile(work.task.model)
+    return engine
 
 
 def for_predicting(task: Task, rows: int, wanted: bool) -> Callable[..., Any]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from trainkit.data.batches import Batches
 from trainkit.devices import Ranks
 from trainkit.tasks import Task
 
@@ -14,7 +15,7 @@ class Work:
 
     task: Task
     make_optimizer: Callable[..., Optimizer]  # a partial of its class
-    rows: int  # that train
+    batches: Batches
     validates: bool = False
     epochs: int = 1
     seed: int = 0
@@ -24,12 +25,18 @@ class Work:
     ema: float | None = None
     fast: bool = True
     compile: bool = False
+    cores: int = 1  # that it may use
+    step_by_step: bool = False  # whether each chunk must be one step
     processes: int = 1
     ranks: Ranks = field(default_factory=Ranks)
     callbacks: bool = False  # whether the user has any
     sees_loss: bool = False  # whether one of them is given the loss with its graph
     undisturbed: bool = False  # whether neither a callback nor a Dataset runs within an epoch
     speed: dict[str, Any] = field(default_factory=dict)  # the speed-ups that were chosen
+
+    @property
+    def rows(self) -> int:
+        return len(self.batches.split)
 
     @property
     def batch_size(self) -> int:

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch.optim.lr_scheduler import LambdaLR
 
 from trainkit.config.tree import Config
-from trainkit.engines.eager import Engine
+from trainkit.engines.eager import Engine, Place
 from trainkit.errors import Mistake, RunFailed
 from trainkit.files import shown, write
 from trainkit.jobs.guard import guarded
@@ -56,7 +56,7 @@ def _smoothed_losses(recipe: TaskRecipe) -> list[float]:
     losses: list[float] = []
     total = weight = 0.0
     for number, step in zip(range(len(RATES)), steps):
-        loss = float(engine.run([step], 0, number, lambda number: False)[0].loss)
+        loss = float(engine.run(iter([step]), 1, Place(0, 0, number), lambda: False).losses)
         rows = sum(batch.rows for batch in step)  # an epoch's short last batch says less
         total, weight = SMOOTHING * total + (loss if recipe.task.summed else loss * rows), SMOOTHING * weight + rows
         if not math.isfinite(loss) and not losses:

@@ -55,7 +55,8 @@ def make_recipe(
     threads = config["threads"] or min(chosen.get("threads", cores), options.cores)  # a machine may be smaller
     if init and config["init"]:
         recipe = _start_from(config["init"], recipe)
-    return replace(recipe, speed=chosen | {"threads": threads}, notes=(*notes, *recipe.notes))
+    recipe = replace(recipe, cores=config["threads"] or cores, speed=chosen | {"threads": threads})
+    return replace(recipe, notes=(*notes, *recipe.notes))
 
 
 def _first_checks(config: Config, ranks: Ranks) -> tuple[torch.device, list[str]]:

@@ -34,11 +34,11 @@ class Saver(pl.Callback):
     def on_train_end(self, *_: Any) -> None:
         self.at_end()
 
-    def is_due(self, step: int) -> bool:
+    def is_due(self) -> bool:
         return bool(self.stop.signal) or time.monotonic() >= self.next_at
 
     def before_step(self) -> None:
-        due, signal = self.state.recipe.ranks.largest(self.is_due(self.state.progress.step), self.stop.signal)
+        due, signal = self.state.recipe.ranks.largest(self.is_due(), self.stop.signal)
         if due or signal:
             self.state.clock.lap()
             self.save(self.state)

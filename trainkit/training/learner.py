@@ -1,7 +1,6 @@
 """trainkit's LightningModule. Lightning runs the loops and the callbacks; each of its batches is a chunk of steps."""
 
 import functools
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -12,8 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainkit.data.batches import Chunk
-from trainkit.engines import speed
-from trainkit.engines.eager import Engine, Stepped
+from trainkit.engines.eager import Done, Engine, Place
 from trainkit.training import fit
 from trainkit.training.callbacks import Around
 from trainkit.training.recipe import TaskRecipe
@@ -30,15 +28,15 @@ class Learner(pl.LightningModule):
             self.unused = torch.nn.Parameter(torch.zeros(1, dtype=recipe.task.dtype))
         own = set(vars(self))
         self.recipe, self.engine, self.state, self.around = recipe, engine, state, around
-        self.progress, self.batches = state.progress, recipe.batches()
+        self.progress, self.batches = state.progress, engine.work.batches
+        self.chunks = math.ceil(len(self.batches.steps) / engine.steps_per_chunk)  # in an epoch
         self.scoring = functools.cache(recipe.scoring)
         self.chunk: Any = None
         self.tally: Any = None
         self.of_the_run = set(vars(self)) - own
-        speed.speed_up(engine, around.reporter.note)
         # With nothing to validate and nobody watching, epochs of one chunk can share a call as steps do.
         unwatched = not (recipe.step_by_step or recipe.trainer or "val" in recipe.splits)
-        self.more_epochs = 100 if unwatched and len(self.batches) == 1 else 0
+        self.more_epochs = 100 if unwatched and self.chunks == 1 else 0
         if recipe.callbacks or recipe.ranks.world > 1:
             engine.step.backward, engine.step.notify = self.manual_backward, self._notify
 
@@ -69,47 +67,45 @@ class Learner(pl.LightningModule):
         self.around.reporter.begin(self.progress, total)
 
     def training_step(self, batch: Any, index: int) -> dict[str, Tensor]:
-        loss = self._train(self.chunk)
+        losses = self._train(self.chunk)
         for _ in range(self.more_epochs):
             self.on_train_epoch_end()
             self.around.judge.on_train_epoch_end(self.trainer)
             if self.trainer.should_stop:
                 break
             self.around.saver.before_step()
-            loss = self._train(next(self.batches.epoch(self.progress.epoch)))
+            losses = self._train(next(self.engine.chunks(self.progress.epoch, 0)))
         fit.set_global_step(self.trainer, self.progress.step)
-        return {"loss": loss}
+        return {"loss": losses[-1]}
 
     def _train(self, chunk: Chunk) -> Tensor:
         """The engine runs up to the next point in TensorBoard, or until a save is due."""
         progress, reporter, saver = self.progress, self.around.reporter, self.around.saver
         steps, end = iter(chunk.steps), progress.step + chunk.size
         while True:
-            some = itertools.islice(steps, reporter.log_every - progress.step % reporter.log_every)
-            done = self.engine.run(some, progress.epoch, progress.step, saver.is_due)
+            most = min(reporter.log_every - progress.step % reporter.log_every, end - progress.step)
+            done = self.engine.run(steps, most, Place(progress.epoch, progress.position, progress.step), saver.is_due)
             self._book(done)
             if progress.step % reporter.log_every == 0:
-                reporter.step(progress, float(self.engine.rate), self.engine.step.gradient_norm())
+                reporter.step(progress, float(self.engine.rate), self.engine.gradient_norm())
             if progress.step == end:
-                return done[-1].loss
+                return done.losses
             saver.before_step()
 
-    def _book(self, done: list[Stepped]) -> None:
+    def _book(self, done: Done) -> None:
         """The one place where training waits for the device."""
-        progress, task, ranks = self.progress, self.recipe.task, self.recipe.ranks
-        for step, loss in zip(done, ranks.mean(torch.stack([step.loss for step in done])).tolist()):
-            rows = self.batches.step_rows[progress.position]
-            progress.samples += rows
-            weight: float = 1 if task.summed else rows
-            if step.parts and not task.summed:
-                # As objects, since the ranks' batches may differ in what they report.
-                mine = [
-                    ({k: float(v) for k, v in means.items()}, float(over) * share) for means, over, share in step.parts
-                ]
-                parts = [(means, share * rows / ranks.world) for each in ranks.gather(mine) for means, share in each]
-                progress.add_parts(parts)
-                weight = sum(over for _, over in parts)
-            progress.add(loss, weight)
+        progress, summed, ranks = self.progress, self.recipe.task.summed, self.recipe.ranks
+        losses = ranks.mean(done.losses).tolist()
+        step_rows = self.batches.step_rows[progress.position : progress.position + len(losses)]
+        weights: list[Any] = [1] * len(losses) if summed else list(step_rows)
+        for index, (of_step, rows) in enumerate(zip(() if summed else done.parts, step_rows)):
+            # As objects, since the ranks' batches may differ in what they report.
+            mine = [({k: float(v) for k, v in means.items()}, float(over) * share) for means, over, share in of_step]
+            parts = [(means, share * rows / ranks.world) for each in ranks.gather(mine) for means, share in each]
+            progress.add_parts(parts)
+            weights[index] = sum(over for _, over in parts)
+        progress.samples += sum(step_rows)
+        progress.add(losses, weights)
         self.around.reporter.tick(progress)
 
     def on_validation_start(self) -> None:
@@ -186,12 +182,12 @@ class Epochs:
         self.learner = learner
 
     def __len__(self) -> int:
-        return len(self.learner.batches)
+        return self.learner.chunks
 
     def __iter__(self) -> Iterator[Any]:
         learner, progress = self.learner, self.learner.progress
-        fit.count_as_done(learner.trainer, progress.position // learner.batches.steps_per_chunk)
-        for chunk in learner.batches.epoch(progress.epoch, progress.position):
+        fit.count_as_done(learner.trainer, progress.position // learner.engine.steps_per_chunk)
+        for chunk in learner.engine.chunks(progress.epoch, progress.position):
             learner.chunk = chunk
             yield () if chunk.items is None else chunk.items
 

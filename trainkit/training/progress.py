@@ -30,15 +30,18 @@ class Progress:
     samples: int = 0
     seconds: float = 0.0
 
-    def add(self, loss: float, rows: float) -> None:
-        """Books one step, so that the sums do not depend on how many come together."""
-        self.step += 1
-        self.position += 1
-        if not math.isfinite(loss):
-            raise self.diverged(f"the loss became {loss}")
-        self.loss_sum += loss * rows
-        self.loss_rows += rows
-        self.window.append(loss)
+    def add(self, losses: list[float], rows: list[float]) -> None:
+        """Books steps one by one, so that the sums do not depend on how many come together."""
+        total, weight, count = self.loss_sum, self.loss_rows, len(losses)
+        for loss, over in zip(losses, rows):
+            total, weight = total + loss * over, weight + over
+        bad = None if math.isfinite(total) else next((n for n in range(count) if not math.isfinite(losses[n])), None)
+        taken = count if bad is None else bad + 1
+        self.step, self.position = self.step + taken, self.position + taken
+        if bad is not None:
+            raise self.diverged(f"the loss became {losses[bad]}")
+        self.loss_sum, self.loss_rows = total, weight
+        self.window += losses
 
     def add_parts(self, batches: list[tuple[dict[str, float], float]]) -> None:
         for means, over in batches:

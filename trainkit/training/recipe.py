@@ -52,6 +52,7 @@ class Recipe:
     trainer: dict[str, Any]
     processes: int  # that train the run. The one that only starts them is not among its `ranks`.
     ranks: Ranks
+    cores: int = 1  # that this process may use
     speed: dict[str, Any] = field(default_factory=dict)  # the speed-ups that were chosen
     notes: tuple[str, ...] = ()  # more lines for the header
 
@@ -130,11 +131,11 @@ class TaskRecipe(Recipe):
         return replace(scoring, batch_size=rows, reusable=self.reuses_batches)
 
     def work(self) -> Work:
-        same = "epochs seed accumulate clip_norm clip_value ema fast compile processes ranks speed"
+        same = "epochs seed accumulate clip_norm clip_value ema fast compile cores step_by_step processes ranks speed"
         return Work(
             self.task,
             self.make_optimizer,
-            len(self.splits["train"]),
+            self.batches(),
             validates="val" in self.splits,
             callbacks=bool(self.callbacks),
             sees_loss=any(is_overridden("on_before_backward", callback) for callback in self.callbacks),

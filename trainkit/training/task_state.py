@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
+from trainkit.engines import speed
 from trainkit.engines.eager import Engine
 from trainkit.training import fit
 from trainkit.training.board import Board
@@ -32,6 +33,7 @@ class TaskState(State):
         self.engine = Engine(recipe.work(), self.optimizer)
 
     def fit(self, around: Around, folder: Path) -> None:
+        self.engine = speed.engine_for(self.engine.work, self.optimizer, around.reporter.note)
         trainer = fit.make_trainer(self.recipe, [], around, folder)
         fit.run(trainer, self, self.progress.step, Learner(self.recipe, self.engine, self, around))
 

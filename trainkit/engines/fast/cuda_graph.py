@@ -42,7 +42,7 @@ class StepProof:
     def _prove(self, name: str, function: Callable[..., Tensor], *arguments: Tensor) -> Proof:
         try:
             proof = Proof(function, *arguments)
-            if any(device != self.x.device for device, _ in proof.layouts(proof.graph).values()):
+            if any(each.device != self.x.device for each in proof.layouts(proof.graph).values()):
                 raise Unproved("a tensor of its is on another device, where a replay would not see it change")
         except Unproved as reason:
             raise Unproved(f"of the {name}: {reason}") from None

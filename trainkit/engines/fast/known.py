@@ -82,5 +82,5 @@ def record(root: nn.Module, arguments: Sequence[Tensor]) -> tuple[fx.Graph, Fetc
 
 def _forms(inputs: list[Any], batches: int) -> list[Any]:
     """What the kernels rely on. The first tensors are `batches`, and may have any number of rows."""
-    of_batches = [(type(x), x.dtype, x.shape[1:], x.is_contiguous()) for x in inputs[:batches]]
+    of_batches = [(type(x), x.dtype, x.shape[1:], x.is_contiguous(), x.requires_grad) for x in inputs[:batches]]
     return [of_batches, [(type(tensor), tensor.dtype, tensor.shape, tensor.stride()) for tensor in inputs[batches:]]]

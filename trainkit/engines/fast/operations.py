@@ -93,6 +93,19 @@ def is_in_place(node: fx.Node) -> bool:
     return node.target in IN_PLACE or bool(argument(node, place, "inplace"))
 
 
+def is_all(value: Any, wanted: int) -> bool:
+    """For an argument that may be given once, or for each side."""
+    return value in (wanted, (wanted,), [wanted], (wanted, wanted), [wanted, wanted])
+
+
+def dropped_share(node: fx.Node) -> float | None:
+    """The share that `node` drops, if it is a dropout."""
+    if node.target is not F.dropout:
+        return None
+    rate, training = argument(node, 1, "p", 0.5), argument(node, 2, "training", True)
+    return float(rate * training) if isinstance(rate, int | float) and type(training) is bool and rate < 1 else None
+
+
 def readers(node: fx.Node) -> list[fx.Node]:
     """The nodes that use its values, and not just its shape."""
     return [user for user in node.users if name_of(user) not in SIZES]

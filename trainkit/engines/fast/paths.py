@@ -1,7 +1,6 @@
 """Which path each of a run's forward passes takes: its proved graph, or the model's own Python."""
 
-import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -10,13 +9,14 @@ from torch import Tensor, nn
 
 from trainkit.engines.eager import Engine
 from trainkit.engines.fast.adam import has_hooks
-from trainkit.engines.fast.forward import CHANNELS_LAST, KERNELS, FastForward
+from trainkit.engines.fast.forward import KERNELS, FastForward
 from trainkit.engines.fast.known import is_known
 from trainkit.engines.fast.operations import Unproved
-from trainkit.engines.fast.proof import HOOKS, refusals
+from trainkit.engines.fast.proof import HOOKS, Proof, refusals
 from trainkit.tasks import Task
 
-FEW_ROWS, MOST_ROWS = 4, 2048  # to try a model on
+FEW_ROWS, SOME_ROWS, MOST_ROWS = 4, 36, 2048  # to try a model on
+NAMES = {True: "training", False: "validation"}
 Forward = Callable[[Tensor], Tensor]
 
 
@@ -41,10 +41,18 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def fast_forward(task: Task, wishes: list[str], rows: int) -> FastForward:
+def prove(task: Task, wishes: Sequence[str], rows: int) -> Proof:
+    """The model in its present mode. A user's may take another branch for other rows, and so gets the real number."""
     with refusals(), task.autocast():
-        x = sample(task, min(rows, MOST_ROWS if KERNELS in wishes else FEW_ROWS))
-        return FastForward(task.model, x, wishes, rows)
+        if any(type(m).set_extra_state is not nn.Module.set_extra_state for m in task.model.modules()):
+            raise Unproved("it has extra state, so a resume would prove another model")
+        most = FEW_ROWS if KERNELS not in wishes else SOME_ROWS if is_known(task.model) else MOST_ROWS
+        return Proof(task.model, sample(task, min(rows, most)))
+
+
+def fast_forward(task: Task, wishes: Sequence[str], rows: int, proof: Proof | None = None) -> FastForward:
+    with task.autocast():
+        return FastForward(proof or prove(task, wishes, rows), wishes, rows)
 
 
 def epochs_run_no_own_code(engine: Engine) -> bool:
@@ -63,40 +71,15 @@ def epochs_run_no_own_code(engine: Engine) -> bool:
     )
 
 
-def proved_forward(engine: Engine, note: Callable[[str], None], plain: Forward, calm: set[bool]) -> Forward:
-    """Proves the model as it was built, and never again. Whenever it differs from that, `plain` runs.
+def proved_forward(
+    engine: Engine, paths: dict[bool, FastForward], first_step: int, note: Callable[[str], None], calm: set[bool]
+) -> Forward:
+    """`paths` are of the model as it was built, by whether gradients are on. Whenever it differs, its own Python runs.
 
     So a step's path follows from the model's state at that step. It would not with new captures up to some limit, as
     a resume does not know how many came before it. Each pass adds to `calm` whether it was free of the user's code.
     """
-    work = engine.work
-    choices, task = work.speed, work.task
-    wishes = [KERNELS] * ("kernels_from_step" in choices) + [CHANNELS_LAST] * bool(choices.get("channels_last"))
-    first_step = choices.get("kernels_from_step", choices.get("channels_last_from_step", 0))
-    if work.epochs * math.ceil(work.rows / work.batch_size / work.accumulate) < first_step:
-        return plain
-    # This hook is given the loss with its graph, and may take second derivatives. The kernels have none.
-    if KERNELS in wishes and work.sees_loss:
-        note("training runs the model's own Python, because a callback has on_before_backward")
-        return plain
-    paths: dict[bool, FastForward] = {}  # by whether gradients are on
-    names, told = {True: "training", False: "validation"}, set()
-
-    def prove(rows: int) -> None:
-        name = names[torch.is_grad_enabled()]
-        try:
-            if any(type(m).set_extra_state is not nn.Module.set_extra_state for m in work.task.model.modules()):
-                raise Unproved("it has extra state, so a resume would prove another model")
-            path = paths[torch.is_grad_enabled()] = fast_forward(task, wishes, rows)
-            note(f"{name} uses {' and '.join(path.uses)} from step {first_step}")
-        except Unproved as reason:
-            note(f"{name} runs the model's own Python, because {reason}")
-
-    prove(math.ceil(work.batch_size / work.processes))
-    if work.validates:
-        with evaluating(work.task.model):
-            prove(task.scoring_rows)
-
+    plain, told = engine.step.forward, set()
     undisturbed_in = -1  # an epoch
 
     def forward(x: Tensor) -> Tensor:
@@ -113,7 +96,7 @@ def proved_forward(engine: Engine, note: Callable[[str], None], plain: Forward, 
             if training not in told and proof.inputs(*proof.arguments) is None:  # else it is just an odd batch
                 told.add(training)
                 note(
-                    f"{names[training]} runs the model's own Python at step {engine.number}, and at any later one "
+                    f"{NAMES[training]} runs the model's own Python at step {engine.number}, and at any later one "
                     "like it, because something that forward reads is not as it was at the start"
                 )
         calm.add(False)

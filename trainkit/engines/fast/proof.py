@@ -7,7 +7,7 @@ moves a weight, a buffer or a generator, and no code of the user's runs before i
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +22,14 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 # nearly zero or nearly tied can take the other side of a ReLU or a pool, and its whole gradient with it.
 SAME, REORDERED = (1e-5, 1e-4), (1e-3, 0.05)
 Results = tuple[list[Tensor], list[Tensor | None], list[Tensor]]  # values, gradients, the generators' states
+
+
+class Layout(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    strides: list[int]  # of the axes that are longer than 1
+    is_contiguous: bool
 
 
 class Proof:
@@ -61,15 +69,16 @@ class Proof:
         with refusals(), torch.autocast(self.arguments[0].device.type, enabled=False):
             _compare(name, self._results_of(rewritten), self._results_of(self.graph), *REORDERED)
 
-    def layouts(self, graph: fx.Graph) -> dict[fx.Node, tuple[torch.device, list[int]]]:
-        """Where each node's tensor lies in one pass: its device, and the strides of its axes that are longer than 1."""
+    def layouts(self, graph: fx.Graph) -> dict[fx.Node, Layout]:
+        """Of each node's tensor, in one pass."""
         found = {}
 
         class Watching(fx.Interpreter):
             def run_node(self, node: fx.Node) -> Any:
                 value = super().run_node(node)
                 if isinstance(value, Tensor):
-                    found[node] = value.device, [step for size, step in zip(value.shape, value.stride()) if size > 1]
+                    strides = [step for size, step in zip(value.shape, value.stride()) if size > 1]
+                    found[node] = Layout(value.device, value.dtype, tuple(value.shape), strides, value.is_contiguous())
                 return value
 
         with refusals(), trial(self.tensors, self.arguments[0].device):
@@ -123,9 +132,9 @@ class Proof:
 def _compare(name: str, found: Results, wanted: Results, for_values: float, for_gradients: float) -> None:
     if not all(map(torch.equal, found[2], wanted[2])):
         raise Unproved(f"{name} drew other random numbers")
-    if not all(_close([one], [other], for_values) for one, other in zip(found[0], wanted[0])):
+    if not all(close([one], [other], for_values) for one, other in zip(found[0], wanted[0])):
         raise Unproved(f"{name} gave other outputs")
-    if not _close(found[1], wanted[1], for_gradients):
+    if not close(found[1], wanted[1], for_gradients):
         raise Unproved(f"{name} gave other gradients")
 
 
@@ -174,7 +183,7 @@ def trial(tensors: Sequence[Tensor], device: torch.device) -> Iterator[None]:
             tensor.data = data
 
 
-def _close(found: Sequence[Tensor | None], wanted: Sequence[Tensor | None], tolerance: float) -> bool:
+def close(found: Sequence[Tensor | None], wanted: Sequence[Tensor | None], tolerance: float) -> bool:
     """Each is judged by its own norm, or by a share of the largest: a gradient that should be zero is all noise."""
     if [t if t is None else (t.shape, t.dtype) for t in found] != [
         t if t is None else (t.shape, t.dtype) for t in wanted

@@ -1,0 +1,1 @@
+"""The engine that runs a whole chunk of steps in one native call."""

@@ -1,0 +1,109 @@
+"""The compiled engine. It works on the plain model's and optimizer's own state, so any step may be an eager one."""
+
+import itertools
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LambdaLR
+
+from trainkit.data.batches import Batch, Chunk
+from trainkit.engines.eager import Done, Engine, Place
+from trainkit.engines.fast.compiled.pace import Pace
+from trainkit.engines.fast.compiled.proved import ProvedSteps
+from trainkit.engines.fast.compiled.stepper import MOST_STEPS
+from trainkit.engines.fast.operations import Unproved
+from trainkit.engines.fast.paths import epochs_run_no_own_code
+from trainkit.engines.work import Work
+
+WORK_FOR_A_THREAD = 200_000  # multiply-adds in a step's forward pass. With less, it is not worth a trial.
+
+
+class Compiled(Engine):
+    def __init__(self, work: Work, optimizer: Optimizer, proved: ProvedSteps, note: Callable[[str], None]) -> None:
+        super().__init__(work, optimizer)
+        self.proved, self.stepper, self.note = proved, proved.stepper, note
+        self.first_step: int = work.speed["compiled_from_step"]
+        batches = work.batches
+        self.steps_per_chunk = 1 if work.step_by_step else len(batches.steps)
+        self.edges = np.array([0, *itertools.accumulate(batches.step_rows)], np.int64)
+        self.pace = Pace(min(max(proved.cost * batches.step_rows[0] // WORK_FOR_A_THREAD, 1), work.cores))
+        self.joined_in: int | None = None  # an epoch
+        self.calm = self.told = self.was_native = False
+        self.usual = self.last = False  # whether the proof holds on an epoch's usual steps, and on its last
+        self.ordered_for = -1  # an epoch
+        self.eager: tuple[tuple[int, int], Iterator[Sequence[Batch]]] | None = None  # where it stands
+        optimizer.step()  # with no gradients, this only tells a schedule that the optimizer has gone first
+
+    def chunks(self, epoch: int, position: int) -> Iterator[Chunk]:
+        """It fetches its own rows."""
+        count, size = len(self.work.batches.steps), self.steps_per_chunk
+        return (Chunk((), min(size, count - start)) for start in range(position, count, size))
+
+    def run(self, steps: Iterator[Sequence[Batch]], most: int, at: Place, pause: Callable[[], bool]) -> Done:
+        count = min(most, self._native_steps(at))
+        self.was_native = count > 0
+        if not count:
+            return self._run_eagerly(at, pause)
+        stepper, pace, self.epoch = self.stepper, self.pace, at.epoch
+        count = int(min(count, pace.most_steps(), stepper.feed.most_steps(), MOST_STEPS))
+        if self.ordered_for != at.epoch and (self.ordered_for < 0 or self.work.batches.varies):
+            stepper.feed.start(stepper.program, *self.work.batches.order(at.epoch), self.edges)
+        self.ordered_for, self.number = at.epoch, at.step + count
+        settings = self._settings(count)
+        began = time.perf_counter()
+        losses = stepper.run(at.position, at.step, settings, pace.threads)
+        rows = self.edges[at.position + count] - self.edges[at.position]
+        pace.note(float(rows / self.edges[1]), time.perf_counter() - began)
+        if self.work.own_code:
+            self.seed(self.number - 1)
+        if self.schedule:
+            self.schedule.step()
+        self.rate = settings[-1, 0, 0]
+        return Done(losses, [])
+
+    def gradient_norm(self) -> float:
+        return self.stepper.gradient_norm() if self.was_native else super().gradient_norm()
+
+    def _native_steps(self, at: Place) -> int:
+        """How many it can take from here. It looks again whenever the user's code may have run."""
+        if at.step < self.first_step:
+            return 0
+        own, last = self.work.own_code, len(self.work.batches.steps) - 1
+        if self.joined_in is None or (own and not (self.calm and self.joined_in == at.epoch)):
+            self.calm = not own or epochs_run_no_own_code(self)
+            try:
+                self.usual, self.last = self.proved.holds()
+                self.stepper.join(self.optimizer, self.average, at.step)
+                self.joined_in = at.epoch
+            except Unproved as reason:
+                if not self.told:
+                    self.note(f"step {at.step}, and any later one like it, is not compiled, because {reason}")
+                self.told = True
+                return 0
+        end = 0 if at.position < last and not self.usual else last + self.last
+        return max(min(end - at.position, end if self.calm else 1), 0)
+
+    def _run_eagerly(self, at: Place, pause: Callable[[], bool]) -> Done:
+        if self.eager is None or self.eager[0] != at[:2]:
+            chunks = self.work.batches.epoch(at.epoch, at.position)
+            self.eager = at[:2], (step for chunk in chunks for step in chunk.steps)
+        self.eager, self.joined_in = ((at.epoch, at.position + 1), self.eager[1]), None
+        return super().run(self.eager[1], 1, at, pause)
+
+    def _settings(self, count: int) -> np.ndarray:
+        """Of the optimizer, for each step. The schedule is left at the last of them."""
+        rule, groups, schedule = self.stepper.plan.rule, self.optimizer.param_groups, self.schedule
+        table = np.empty((count, len(groups), self.stepper.plan.settings))
+        table[:] = [rule.settings(group) for group in groups]
+        if type(schedule) is LambdaLR:  # its `step` takes longer than a small model's
+            later = range(schedule.last_epoch + 1, schedule.last_epoch + count)
+            for place, (base, factor) in enumerate(zip(schedule.base_lrs, schedule.lr_lambdas)):
+                table[1:, place, 0] = [base * factor(step) for step in later]
+            schedule.last_epoch += count - 1
+        elif schedule:
+            for step in range(1, count):
+                schedule.step()
+                table[step] = [rule.settings(group) for group in groups]
+        return table

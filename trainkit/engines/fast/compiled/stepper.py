@@ -1,0 +1,122 @@
+"""Joins the native steps to the tensors of a model, a loss and an optimizer."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainkit.engines.average import Average
+from trainkit.engines.fast.adam import has_hooks
+from trainkit.engines.fast.compiled.feed import Feed
+from trainkit.engines.fast.compiled.parts import loss_of, rule_of, second_class
+from trainkit.engines.fast.native import program, steps
+from trainkit.engines.fast.native.chain import Chain, form_for
+from trainkit.engines.fast.native.cpu import Cpu
+from trainkit.engines.fast.native.layers import CountedDropout, Dropout, Layer
+from trainkit.engines.fast.native.program import Program
+from trainkit.engines.fast.native.steps import Steps
+from trainkit.engines.fast.native.updates import SLOTS
+from trainkit.engines.fast.operations import Unproved
+from trainkit.engines.fast.proof import has_hook
+from trainkit.engines.work import Work
+
+MOST_STEPS = 4096  # in a call
+# A round has as many rows as keep a linear layer's inputs in a second-level cache, within these bounds.
+ROUND_VALUES, FEWEST_ROWS, MOST_ROWS = 1 << 16, 64, 256
+
+
+class Stepper:
+    """`arguments` are each layer's tensors, with a dropout's rate in their place. Making one may raise Unproved."""
+
+    def __init__(
+        self, work: Work, optimizer: Optimizer, cpu: Cpu, layers: Sequence[Layer], arguments: Sequence[Any]
+    ) -> None:
+        self.work, self.feed, task = work, Feed(work.task, work.batches), work.task
+        counted = (CountedDropout(layer.ins) if type(layer) is Dropout else layer for layer in layers)
+        layers = (*self.feed.layers, *counted, *second_class(task, layers[-1].outs))
+        rows = max(work.batches.step_rows)
+        form = form_for(cpu, task.dtype, layers, rows, work.cores)
+        chain = Chain(form, layers, 0)
+        self.tensors = [*self.feed.tensors, *arguments]
+        trained = [each.layer for each in chain.parameters if self.tensors[each.tensor].requires_grad]
+        if not trained:
+            raise Unproved("none of its layers is trained")
+        chain = replace(chain, back_to=trained[0])
+        chain = replace(chain, extra=steps.room(chain, self.feed.y))
+        rule, loss = rule_of(optimizer), loss_of(task, layers[-1].outs, self.feed.y)[0]
+        count = len(rule.settings(optimizer.param_groups[0]))
+        self.plan = Steps(chain, self.feed.x, self.feed.y, loss, rule, count, bool(work.ema))
+        self.program = Program(self.plan, "train", form)
+
+        widest = max(layer.ins for layer in layers if layer.gradients)
+        self.round = min(max(ROUND_VALUES // widest // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS)
+        areas = chain.allocate(kept=work.cores, scratch=work.cores, shared=chain.blocks(min(rows, self.round)))
+        self.losses = program.allocate((MOST_STEPS,), torch.float64)
+        self.squares = program.allocate((self.plan.first_spans[-1],), torch.float64)
+        self.gradients = [program.allocate((each.gradient.size,), task.dtype) for each in chain.parameters]
+        bounds = (math.inf if bound is None else bound for bound in (work.clip_norm, work.clip_value))
+        self.program.give(**areas, losses=self.losses, squares=self.squares, round=self.round, summed=int(task.summed))
+        self.program.give(constants=np.array([*bounds, work.ema or 0], np.float64), seed=work.seed % 2**32)
+        self.counts: list[np.ndarray] = []
+
+    def join(self, optimizer: Optimizer, average: Average | None, number: int, drops: bool = True) -> None:
+        """To the tensors as they are before step `number`. Raises Unproved if torch would treat them otherwise."""
+        plan, task = self.plan, self.work.task
+        loss, of_loss = loss_of(task, plan.loss.outs, plan.y)
+        if (loss, rule_of(optimizer)) != (plan.loss, plan.rule) or has_hooks(optimizer):
+            raise Unproved("the loss or the optimizer is not as it was")
+        groups = {p: place for place, group in enumerate(optimizer.param_groups) for p in group["params"]}
+        tensors = [each for each in self.tensors if isinstance(each, Tensor)]
+        weights = [self.tensors[each.tensor] for each in plan.chain.parameters]
+        trained = {each for each in weights if each.requires_grad}
+        if len(set(weights)) < len(weights) or any(each.requires_grad and each not in trained for each in tensors):
+            raise Unproved("a layer is used twice, or what is trained has changed")
+        if any(map(has_hook, weights)) or not trained <= groups.keys() or not all(t.is_contiguous() for t in tensors):
+            raise Unproved("a parameter has a hook, another layout, or no optimizer")
+        averages = {weight: average.values[name] for name, weight in average.live().items()} if average else {}
+        table: list[Any] = [0] * (SLOTS.size * len(weights))
+        self.counts = []
+        for place, weight in enumerate(weights):
+            if weight.requires_grad:
+                moments, count = self._state(optimizer.state[weight] if plan.rule.moments else {}, weight, number)
+                row = [1, groups[weight], number - count, self.gradients[place], averages.get(weight), *moments]
+                table[place * SLOTS.size : place * SLOTS.size + len(row)] = row
+        # `detach` holds on to the memory itself, whatever becomes of a parameter's `data`.
+        given = [np.array([each * drops]) if type(each) is float else each.detach() for each in self.tensors]
+        self.squares.zero_()
+        self.program.give(tensors=given, parameters=table, of_loss=of_loss, groups=len(optimizer.param_groups))
+
+    def _state(self, state: dict[str, Any], weight: Tensor, number: int) -> tuple[list[Tensor], int]:
+        """The moments, made as torch makes them, and how many steps they have seen."""
+        rule = self.plan.rule
+        count = 0 if any(state.get(name) is None for name in rule.moments) else number
+        if not count:
+            state.update({"step": torch.zeros(())} if rule.COUNTS else {})
+            state.update({name: torch.zeros_like(weight) for name in rule.moments})
+        if rule.COUNTS:
+            self.counts.append(state["step"].numpy())
+            count = int(state["step"])
+        moments = [state[name] for name in rule.moments]
+        if not all(
+            each.is_contiguous() and (each.shape, each.dtype) == (weight.shape, weight.dtype) for each in moments
+        ):
+            raise Unproved("the optimizer's state has another layout")
+        return moments, count
+
+    def run(self, position: int, number: int, settings: np.ndarray, threads: int) -> Tensor:
+        """Takes a step for each of `settings`, which are (steps, groups, the rule's). Gives their losses."""
+        self.feed.at(self.program, position, len(settings))
+        self.program.give(number=number, settings=settings)
+        self.program(threads)
+        for count in self.counts:
+            count += len(settings)
+        return self.losses[: len(settings)]
+
+    def gradient_norm(self) -> float:
+        """The last step's, before it was clipped by norm."""
+        return math.sqrt(math.fsum(self.squares.tolist()))

@@ -1,0 +1,175 @@
+"""A whole chunk of training steps as one program.
+
+A step's rows, those of all its batches, go through in rounds that fit the cache. In each round the threads first share
+out the blocks, from the raw rows to the backward pass, and then the spans of the gradients. Unless something needs a
+whole gradient, each span is applied as soon as it is summed, and never leaves the cache.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from trainkit.engines.fast.native import maths, updates
+from trainkit.engines.fast.native.chain import OF_A_CHAIN, Chain, Parameter, Writer
+from trainkit.engines.fast.native.codegen import Function
+from trainkit.engines.fast.native.gradients import add_lanes
+from trainkit.engines.fast.native.inputs import Table
+from trainkit.engines.fast.native.layers import Block
+from trainkit.engines.fast.native.library import routine
+from trainkit.engines.fast.native.losses import Loss, Scored, Settings
+from trainkit.engines.fast.native.optimizers import Rule
+from trainkit.engines.fast.native.program import Team
+from trainkit.engines.fast.native.updates import SLOTS
+from trainkit.engines.fast.native.values import DOUBLE, INT, WORD, Array, Index, Value
+
+CLIP_NORM, CLIP_VALUE, DECAY = range(3)  # in `constants`. Infinity turns a clip off.
+
+
+@dataclass(frozen=True)
+class Steps:
+    chain: Chain
+    x: Table
+    y: Table
+    loss: Loss
+    rule: Rule
+    settings: int  # of the rule, for each group in each step
+    averages: bool
+
+    ARGUMENTS = (
+        *OF_A_CHAIN,
+        *("x", "y", "order", "draws", "ordered"),  # the data; the rows in their order, their draws, and how many
+        *("edges", "position", "steps"),  # where each step's rows start in that order, and which steps to take
+        *("number", "seed", "round"),  # the first step's number in the run; the rows in a round
+        *("parameters", "settings", "groups", "constants", "of_loss", "summed"),
+        *("losses", "squares"),  # results: each step's loss, and each span's part in the last step's norm
+    )
+
+    @functools.cached_property
+    def first_spans(self) -> list[int]:
+        """Of each parameter, among all spans. The last is their number."""
+        spans = (parameter.gradient.spans(self.chain.form) for parameter in self.chain.parameters)
+        return [0, *itertools.accumulate(spans)]
+
+    def train(self, f: Function, team: Team) -> None:
+        f.loop(team.integer("steps"), lambda index: Step(self, f, team, index).write())
+
+
+def room(chain: Chain, y: Table) -> int:
+    """The scratch that a step needs beside its chain's: for a block's targets, or a span."""
+    spans = (parameter.gradient.span(chain.form) for parameter in chain.parameters)
+    return max(y.size, math.ceil(max(spans) / chain.form.lanes))
+
+
+class Step:
+    def __init__(self, plan: Steps, f: Function, team: Team, index: Index) -> None:
+        self.plan, self.chain, self.f, self.team, self.index = plan, plan.chain, f, team, index
+        self.number, self.constants = team.integer("number") + index, team.array("constants", DOUBLE)
+        edges = team.array("edges", INT) + (team.integer("position") + index)
+        self.start, self.rows = edges[0], edges[1] - edges[0]
+        self.order = team.array("order", INT) + self.start
+        self.settings = Settings(*(team.array("of_loss", INT).array(place, f.real) for place in range(4)))
+        self.clips = self.constants[CLIP_NORM] < math.inf
+        self.first = Writer(self.chain, f, team, f.index(0), team.number)
+        if plan.averages:  # as `Average` has it
+            decay = self.constants[DECAY]
+            self.share = ((1 - decay) / (1 - decay.intrinsic("pow", (self.number + 1).to(DOUBLE)))).to(f.real)
+
+    def write(self) -> None:
+        f, team, size = self.f, self.team, self.team.integer("round")
+        over = self.plan.loss.over(f, self.settings, team.array("y", INT), self.order, self.rows)
+        factor = (team.integer("summed") > 0).where(1, (over > 0).where(1 / over, 0))
+        rounds, loss = (self.rows + size - 1) // size, f.local(f.real)
+
+        def one_round(number: Index, total: Value) -> list[Value]:
+            rows = (self.rows - number * size).at_most(size)
+            team.share(self.chain.blocks(rows), functools.partial(self._block, number * size, rows, factor))
+            team.wait()
+            self._each_span(functools.partial(self._sum, rows, number.equals(0), number.equals(rounds - 1)))
+            loss[0] = 0
+            with f.when(team.number.equals(0)):
+                add_lanes(f, self.first["loss"], f.index(self.first.sizes["shared"]), rows, f.index(1), loss)
+            team.wait()
+            return [total + loss[0].to(DOUBLE)]
+
+        (total,) = f.loop(rounds, one_round, [factor.like(0)])
+        with f.when(team.number.equals(0)):
+            team.array("losses", DOUBLE)[self.index] = total * factor
+        with f.when(self.clips):
+            squares = team.array("squares", DOUBLE)
+            norm = maths.sqrt(f.sum(self.plan.first_spans[-1], lambda span: squares[span], factor.like(0)))
+            scale = (self.constants[CLIP_NORM] / (norm + 1e-6)).at_most(1).to(f.real)
+            self._each_span(lambda span: span.apply(span.whole, scale))
+            team.wait()
+
+    def _block(self, start: Index, rows: Index, factor: Value, number: Index) -> None:
+        f, team, plan = self.f, self.team, self.plan
+        first, count = start + number * f.lanes, (rows - number * f.lanes).at_most(f.lanes)
+        key = maths.scrambled(maths.scrambled(team.integer("seed").to(WORD)) + self.number.to(WORD))
+        at, block = Writer(self.chain, f, team, number, team.number), Block(first, count, key.to(INT))
+        draws, order = team.array("draws", INT) + (self.start + first) * 3, self.order + first
+        # This thread's block of the next step lies anywhere in memory, and has until then to arrive.
+        later = (team.integer("ordered") - (self.start + self.rows + first)).at_most(count)
+        for table, name, to in ((plan.x, "x", at["y", -1]), (plan.y, "y", at["extra"])):
+            table.gather(f, team.array(name, INT), order, draws, count, at["spare"], to)
+            table.fetch_early(f, team.array(name, INT), order + self.rows, later)
+        at.forward(block)
+        filled = f.counting(f.lanes) < count.to(WORD)
+        scored = Scored(at.last("y"), at["extra"], at.last("dy"), at["loss"], filled.where(factor.to(f.real), 0))
+        _score(plan.loss, f, scored, self.settings)
+        at["loss"][0] = filled.where(at["loss"][0], 0)
+        at.backward(block)
+
+    def _each_span(self, body: Callable[["Span"], None]) -> None:
+        f, team, plan = self.f, self.team, self.plan
+        factors = f.local(f.real, plan.rule.FACTORS)
+        for place, parameter in enumerate(self.chain.parameters):
+            slots = team.array("parameters", INT) + place * SLOTS.size
+            with f.when(slots[SLOTS.trained] > 0):
+                row = self.index * team.integer("groups") + slots[SLOTS.group]
+                settings = team.array("settings", DOUBLE) + row * plan.settings
+                count = (self.number + 1 - slots[SLOTS.behind]).to(DOUBLE)
+                updates.prepare(f, plan.rule, tuple(settings[each] for each in range(plan.settings)), count, factors)
+                span = functools.partial(Span, self, parameter, plan.first_spans[place], slots, factors)
+                team.share(parameter.gradient.spans(f.form), lambda number, span=span: body(span(number)))  # type: ignore[misc]
+
+    def _sum(self, rows: Index, is_first: Value, is_last: Value, span: "Span") -> None:
+        f, passing = self.f, self.first["extra"].scalars()
+        gradient = span.whole.unless(is_first & is_last & ~self.clips, passing)
+        left = self.first.left(span.parameter, rows)
+        span.parameter.gradient.sum(f, left, span.first, span.count, passing.unless(is_first, gradient))
+        with f.when(~is_first):
+            updates.add(f, passing, gradient, span.count)
+        with f.when(is_last):
+            bound, reported = self.constants[CLIP_VALUE], self.index.equals(self.team.integer("steps") - 1)
+            with f.when(self.clips | (bound < math.inf) | reported):
+                updates.measure(f, gradient, span.count, bound.to(f.real), span.squares)
+            with f.when(~self.clips):
+                span.apply(gradient, bound.to(f.real).like(1))
+
+
+class Span:
+    def __init__(
+        self, step: Step, parameter: Parameter, before: int, slots: Array, factors: Array, number: Index
+    ) -> None:
+        self.step, self.parameter, self.slots, self.factors = step, parameter, slots, factors
+        size = parameter.gradient.span(step.f.form)
+        self.first, self.count = number * size, (parameter.gradient.size - number * size).at_most(size)
+        self.whole, self.squares = self._in(SLOTS.gradient), step.team.array("squares", DOUBLE) + (number + before)
+
+    def _in(self, slot: int) -> Array:
+        return self.slots.array(slot, self.step.f.real) + self.first
+
+    def apply(self, gradient: Array, scale: Value) -> None:
+        step, f, rule, average = self.step, self.step.f, self.step.plan.rule, None
+        weights = step.team.array("tensors", INT).array(self.parameter.tensor, f.real) + self.first
+        state = weights, *(self._in(SLOTS.moments + place) for place in range(len(rule.moments)))
+        if step.plan.averages:
+            average = self._in(SLOTS.average), step.share
+        updates.apply(f, rule, self.factors, gradient, scale, state, average, self.count)
+
+
+@routine
+def _score(loss: Loss, f: Function, at: Scored, settings: Settings) -> None:
+    loss.score(f, at, settings)
