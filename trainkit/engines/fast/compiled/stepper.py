@@ -112,7 +112,7 @@ class Stepper:
         """Takes a step for each of `settings`, which are (steps, groups, the rule's). Gives their losses."""
         self.feed.at(self.program, position, len(settings))
         self.program.give(number=number, settings=settings)
-        self.program(threads)
+        self.program(min(threads, self.work.cores))
         for count in self.counts:
             count += len(settings)
         return self.losses[: len(settings)]

@@ -22,6 +22,7 @@ class Left(NamedTuple):
     shared: Array
     stride: Index  # vectors from one block to the next
     rows: Index
+    soon: tuple[Array, ...] = ()  # spans that are about to be written, to fetch meanwhile
 
 
 @dataclass(frozen=True)

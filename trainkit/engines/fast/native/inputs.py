@@ -35,6 +35,7 @@ class Table:
 
         rows.gather(f, put, count, stage, to, self.size)
 
+    @routine
     def fetch_early(self, f: Function, values: Array, order: Array, count: Index) -> None:
         values = values.of(TYPES[self.dtype])
         f.loop(count, lambda sample: rows.fetch_early(f, values + order[sample] * self.size, self.size))

@@ -1,6 +1,7 @@
 """A linear layer. Every product keeps a tile of sums in registers, and broadcasts one of its two factors."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from trainkit.engines.fast.native.layers import Layer, Room, Site
 from trainkit.engines.fast.native.library import routine
 from trainkit.engines.fast.native.values import Array, Index, Place, Value
 
+CACHED = 1 << 10  # weights that need no fetching ahead, even from another core
 MOST_ROWS = 8  # of a matrix, at once. More would not share the ways of a first-level cache.
 
 
@@ -53,6 +55,8 @@ def _multiply(
     def tile(first: Place, size: int) -> None:
         def term(i: Index, *sums: Value) -> list[Value]:
             value, column = x[i], matrix + (first * strides[0] + i * strides[1])
+            if strides[1] == 1 and ins * outs > CACHED:  # the next tile's rows
+                matrix.prefetch((first + size) * ins + i * size)
             return [value * column[o * strides[0]] + total for o, total in enumerate(sums)]
 
         starts = [bias[0][first + o].splat(f.lanes) if bias else f.zero for o in range(size)]
@@ -99,6 +103,10 @@ class Outer(Gradient):
             panel = (left.shared + (number * left.stride + first)).scalars()
 
             def sample(lane: Index, *sums: Value) -> list[Value]:
+                each = math.ceil(high * size / f.lanes)
+                for array in left.soon if self.size > CACHED else ():
+                    for offset in range(0, each, rows.LINE // f.form.dtype.itemsize):
+                        array.prefetch(first * high + lane * each + offset, to_write=True)
                 values = [(panel + (lane * wide + start)).vectors(f.width)[0] for start in range(0, wide, f.width)]
                 factors = [dy[lane + o * f.lanes].splat(f.width) for o in range(high)]
                 return [a * b + total for (a, b), total in zip(((a, b) for a in factors for b in values), sums)]

@@ -46,9 +46,12 @@ class Team:
     def array(self, name: str, element: Any) -> Array:
         return self.slots.array(NAMED + self.names.index(name), element)
 
+    def part(self, count: Place) -> list[Index]:
+        """Where this thread's starts and stops. It is the same every time, and so stays in that thread's cache."""
+        return [self.f.index(count) * (self.number + end) // self.size for end in (0, 1)]
+
     def share(self, count: Place, body: Callable[[Index], None]) -> None:
-        """Each thread takes the same part every time, so that what it works on stays in its own cache."""
-        start, stop = (self.f.index(count) * (self.number + end) // self.size for end in (0, 1))
+        start, stop = self.part(count)
         self.f.loop(stop, body, start=start)
 
     def wait(self) -> None:

@@ -86,7 +86,8 @@ class Step:
             rows = (self.rows - number * size).at_most(size)
             team.share(self.chain.blocks(rows), functools.partial(self._block, number * size, rows, factor))
             team.wait()
-            self._each_span(functools.partial(self._sum, rows, number.equals(0), number.equals(rounds - 1)))
+            ahead = Ahead(self, number * size + rows, (self.rows - (number + 1) * size))
+            self._each_span(functools.partial(self._sum, rows, number.equals(0), number.equals(rounds - 1), ahead))
             loss[0] = 0
             with f.when(team.number.equals(0)):
                 add_lanes(f, self.first["loss"], f.index(self.first.sizes["shared"]), rows, f.index(1), loss)
@@ -109,11 +110,8 @@ class Step:
         key = maths.scrambled(maths.scrambled(team.integer("seed").to(WORD)) + self.number.to(WORD))
         at, block = Writer(self.chain, f, team, number, team.number), Block(first, count, key.to(INT))
         draws, order = team.array("draws", INT) + (self.start + first) * 3, self.order + first
-        # This thread's block of the next step lies anywhere in memory, and has until then to arrive.
-        later = (team.integer("ordered") - (self.start + self.rows + first)).at_most(count)
         for table, name, to in ((plan.x, "x", at["y", -1]), (plan.y, "y", at["extra"])):
             table.gather(f, team.array(name, INT), order, draws, count, at["spare"], to)
-            table.fetch_early(f, team.array(name, INT), order + self.rows, later)
         at.forward(block)
         filled = f.counting(f.lanes) < count.to(WORD)
         scored = Scored(at.last("y"), at["extra"], at.last("dy"), at["loss"], filled.where(factor.to(f.real), 0))
@@ -134,10 +132,11 @@ class Step:
                 span = functools.partial(Span, self, parameter, plan.first_spans[place], slots, factors)
                 team.share(parameter.gradient.spans(f.form), lambda number, span=span: body(span(number)))  # type: ignore[misc]
 
-    def _sum(self, rows: Index, is_first: Value, is_last: Value, span: "Span") -> None:
+    def _sum(self, rows: Index, is_first: Value, is_last: Value, ahead: "Ahead", span: "Span") -> None:
+        ahead.fetch_some()
         f, passing = self.f, self.first["extra"].scalars()
         gradient = span.whole.unless(is_first & is_last & ~self.clips, passing)
-        left = self.first.left(span.parameter, rows)
+        left = self.first.left(span.parameter, rows)._replace(soon=span.state)
         span.parameter.gradient.sum(f, left, span.first, span.count, passing.unless(is_first, gradient))
         with f.when(~is_first):
             updates.add(f, passing, gradient, span.count)
@@ -149,6 +148,26 @@ class Step:
                 span.apply(gradient, bound.to(f.real).like(1))
 
 
+class Ahead:
+    """A thread's rows of the next round, which lie anywhere in memory.
+
+    They are fetched a few at a time while the gradients are summed. Asked for all at once, a CPU drops most.
+    """
+
+    def __init__(self, step: Step, start: Index, left: Index) -> None:
+        f, team, self.step, self.next = step.f, step.team, step, step.f.local(INT)
+        rows = (left > 0).where(left, step.rows).at_most(team.integer("round"))
+        first, stop = (start + block * f.lanes for block in team.part(step.chain.blocks(rows)))
+        self.next[0], self.stop = first, stop.at_most(team.integer("ordered") - step.start)
+        self.some = rows // step.plan.first_spans[-1] + 2
+
+    def fetch_some(self) -> None:
+        step, first = self.step, self.next[0]
+        count, self.next[0] = (self.stop - first).at_most(self.some), first + self.some
+        for table, name in ((step.plan.x, "x"), (step.plan.y, "y")):
+            table.fetch_early(step.f, step.team.array(name, INT), step.order + first, count)
+
+
 class Span:
     def __init__(
         self, step: Step, parameter: Parameter, before: int, slots: Array, factors: Array, number: Index
@@ -157,17 +176,16 @@ class Span:
         size = parameter.gradient.span(step.f.form)
         self.first, self.count = number * size, (parameter.gradient.size - number * size).at_most(size)
         self.whole, self.squares = self._in(SLOTS.gradient), step.team.array("squares", DOUBLE) + (number + before)
+        weights = step.team.array("tensors", INT).array(parameter.tensor, step.f.real) + self.first
+        self.state = weights, *(self._in(SLOTS.moments + place) for place in range(len(step.plan.rule.moments)))
 
     def _in(self, slot: int) -> Array:
         return self.slots.array(slot, self.step.f.real) + self.first
 
     def apply(self, gradient: Array, scale: Value) -> None:
-        step, f, rule, average = self.step, self.step.f, self.step.plan.rule, None
-        weights = step.team.array("tensors", INT).array(self.parameter.tensor, f.real) + self.first
-        state = weights, *(self._in(SLOTS.moments + place) for place in range(len(rule.moments)))
-        if step.plan.averages:
-            average = self._in(SLOTS.average), step.share
-        updates.apply(f, rule, self.factors, gradient, scale, state, average, self.count)
+        step = self.step
+        average = (self._in(SLOTS.average), step.share) if step.plan.averages else None
+        updates.apply(step.f, step.plan.rule, self.factors, gradient, scale, self.state, average, self.count)
 
 
 @routine

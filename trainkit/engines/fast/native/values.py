@@ -228,9 +228,9 @@ class Array:
     def unless(self, condition: Value, other: "Array") -> "Array":
         return Array(self.builder, self.builder.select(condition.code, other.pointer, self.pointer), self.element)
 
-    def prefetch(self, index: Place) -> None:
+    def prefetch(self, index: Place, to_write: bool = False) -> None:
         """Never faults, wherever it points."""
-        external(self.builder, "llvm.prefetch.p0", ir.VoidType(), self._at(index), WORD(0), WORD(2), WORD(1))
+        external(self.builder, "llvm.prefetch.p0", ir.VoidType(), self._at(index), *map(WORD, (int(to_write), 2, 1)))
 
     def _at(self, index: Place) -> Any:
         steps = [INT(index)] if isinstance(index, int) else [index._code, INT(index.constant)]
