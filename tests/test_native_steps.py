@@ -150,7 +150,7 @@ def use_the_same_masks(engine):
 
 
 def history(work, most, prepare=lambda engine: None):
-    """Each step's loss, each epoch's last gradient norm and rate, and all the state at the end."""
+    """Each step's loss, every other's rate and gradient norm, and all the state at the end."""
     parameters = list(work.task.model.parameters())
     groups = [{"params": parameters[::2]}, {"params": parameters[1::2], "lr": 0.003, "weight_decay": 0}]
     optimizer, notes = work.make_optimizer([group for group in groups if group["params"]]), []
@@ -158,14 +158,16 @@ def history(work, most, prepare=lambda engine: None):
     assert isinstance(engine, Compiled) == work.fast, notes
     steps = len(work.batches.steps)
     engine.schedule = SCHEDULES[work.seed % 5 % 3](optimizer, 2 * steps)
+    engine.every = 2
     prepare(engine)
     losses, ends = [], []
     for epoch in range(work.epochs):
         stream = itertools.chain.from_iterable(chunk.steps for chunk in engine.chunks(epoch, 0))
         while (position := len(losses) - epoch * steps) < steps:
             at = Place(epoch, position, len(losses))
-            losses += engine.run(stream, min(most, steps - position), at, lambda: False).losses.tolist()
-        ends += [engine.gradient_norm(), float(engine.rate)]
+            done = engine.run(stream, min(most, steps - position), at, lambda: False)
+            losses += done.losses.tolist()
+            ends += [(at.step + after, float(rate), float(norm)) for after, rate, norm in done.points]
     assert len(notes) == work.fast
     average = engine.average.values if engine.average else {}
     return losses, ends, work.task.model.state_dict(), optimizer.state_dict()["state"], average

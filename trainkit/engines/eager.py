@@ -1,8 +1,9 @@
 """The engine that takes one step after another from Python."""
 
 import itertools
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,11 +26,20 @@ class Place(NamedTuple):
     step: int  # in the run
 
 
+class Point(NamedTuple):
+    """What is logged of every so many steps, besides the loss."""
+
+    after: int  # so many of a call's steps
+    rate: Any
+    norm: Any  # of the gradient, before it was clipped by norm
+
+
 class Done(NamedTuple):
     """Still on the device: nothing in an engine waits for it."""
 
     losses: Tensor  # one for each step
     parts: list[list[Part]]  # likewise, if the task reports any
+    points: list[Point]
 
 
 class Engine:
@@ -41,32 +51,33 @@ class Engine:
         self.average = Average(work.task.learned, work.ema) if work.ema else None
         self.steps_per_chunk = work.batches.steps_per_chunk
         self.epoch = self.number = 0  # of the step at hand, from 0
-        self.rate = 0.0  # of the last step
+        self.every = sys.maxsize  # steps from one Point to the next
 
     def chunks(self, epoch: int, position: int) -> Iterator[Chunk]:
         return self.work.batches.epoch(epoch, position)
 
     def run(self, steps: Iterator[Sequence[Batch]], most: int, at: Place, pause: Callable[[], bool]) -> Done:
         """Takes from one to `most` of a chunk's `steps`. It stops early if `pause` says that the next has to wait."""
-        losses, parts, self.epoch, self.number = [], [], at.epoch, at.step
+        losses, parts, points, self.epoch, self.number = [], [], [], at.epoch, at.step
         for batches in itertools.islice(steps, most):
             self.seed(self.number)
             losses.append(self.take(batches))
             parts += [self.step.parts] * bool(self.step.parts)
-            self.number, self.rate = self.number + 1, self.optimizer.param_groups[0]["lr"]
+            self.number += 1
+            if self.number % self.every == 0:
+                points.append(
+                    Point(len(losses), float(self.optimizer.param_groups[0]["lr"]), self.step.gradient_norm())
+                )
             if self.average:
                 self.average.update(self.number)
             if self.schedule:
                 self.schedule.step()
-            if pause():
+            if points or pause():  # a point shows a loss that is no longer finite, and is logged without delay
                 break
-        return Done(torch.stack(losses), parts)
+        return Done(torch.stack(losses), parts, points)
 
     def seed(self, number: int) -> None:
         work = self.work
         value = derive(work.seed, number, work.ranks.rank)
         (seed_globals if work.own_code else torch.default_generator.manual_seed)(value)
         devices.seed(self.step.task.device, value)
-
-    def gradient_norm(self) -> float:
-        return self.step.gradient_norm()

@@ -122,9 +122,9 @@ class Step:
                 parameter.grad.mul_(factor)
         return torch.stack(losses).sum() * factor
 
-    def gradient_norm(self) -> float:
+    def gradient_norm(self) -> Tensor:
         """The last step's, before it was clipped by norm."""
         if self.unclipped_norm is not None:
-            return float(self.unclipped_norm)
+            return self.unclipped_norm
         gradients = (p.grad for p in self.parameters if p.grad is not None)
-        return float(get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients]))
+        return get_total_norm([each.coalesce().values() if each.is_sparse else each for each in gradients])

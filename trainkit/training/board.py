@@ -75,8 +75,11 @@ class Board(Logger):
         return self.save_dir
 
     def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        """As one event. With `add_scalar`, a point would take as long as ten steps of a small model."""
+        event = Event()
         for tag, value in metrics.items():
-            self.experiment.add_scalar(tag, value, step)
+            event.summary.value.add(tag=tag, simple_value=float(value))
+        self.file.add_event(event, step)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         if params:

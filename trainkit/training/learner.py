@@ -65,6 +65,7 @@ class Learner(pl.LightningModule):
         total = int(min(steps * self.recipe.epochs, trainer.max_steps if trainer.max_steps > 0 else math.inf))
         self.state.lay_out(total, steps)
         self.around.reporter.begin(self.progress, total)
+        self.engine.every = self.around.reporter.log_every
 
     def training_step(self, batch: Any, index: int) -> dict[str, Tensor]:
         losses = self._train(self.chunk)
@@ -79,15 +80,11 @@ class Learner(pl.LightningModule):
         return {"loss": losses[-1]}
 
     def _train(self, chunk: Chunk) -> Tensor:
-        """The engine runs up to the next point in TensorBoard, or until a save is due."""
-        progress, reporter, saver = self.progress, self.around.reporter, self.around.saver
+        progress, saver = self.progress, self.around.saver
         steps, end = iter(chunk.steps), progress.step + chunk.size
         while True:
-            most = min(reporter.log_every - progress.step % reporter.log_every, end - progress.step)
-            done = self.engine.run(steps, most, Place(progress.epoch, progress.position, progress.step), saver.is_due)
-            self._book(done)
-            if progress.step % reporter.log_every == 0:
-                reporter.step(progress, float(self.engine.rate), self.engine.gradient_norm())
+            at = Place(progress.epoch, progress.position, progress.step)
+            self._book(done := self.engine.run(steps, end - progress.step, at, saver.is_due))
             if progress.step == end:
                 return done.losses
             saver.before_step()
@@ -95,7 +92,7 @@ class Learner(pl.LightningModule):
     def _book(self, done: Done) -> None:
         """The one place where training waits for the device."""
         progress, summed, ranks = self.progress, self.recipe.task.summed, self.recipe.ranks
-        losses = ranks.mean(done.losses).tolist()
+        losses, reporter, start = ranks.mean(done.losses).tolist(), self.around.reporter, 0
         step_rows = self.batches.step_rows[progress.position : progress.position + len(losses)]
         weights: list[Any] = [1] * len(losses) if summed else list(step_rows)
         for index, (of_step, rows) in enumerate(zip(() if summed else done.parts, step_rows)):
@@ -105,8 +102,12 @@ class Learner(pl.LightningModule):
             progress.add_parts(parts)
             weights[index] = sum(over for _, over in parts)
         progress.samples += sum(step_rows)
-        progress.add(losses, weights)
-        self.around.reporter.tick(progress)
+        for stop, rate, norm in done.points:
+            progress.add(losses[start:stop], weights[start:stop])
+            reporter.step(progress, float(rate), float(norm))
+            start = stop
+        progress.add(losses[start:], weights[start:])
+        reporter.tick(progress)
 
     def on_validation_start(self) -> None:
         self._swap_average()

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 
 from trainkit.data.batches import Batch, Chunk
-from trainkit.engines.eager import Done, Engine, Place
+from trainkit.engines.eager import Done, Engine, Place, Point
 from trainkit.engines.fast.compiled.pace import Pace
 from trainkit.engines.fast.compiled.proved import ProvedSteps
 from trainkit.engines.fast.compiled.stepper import MOST_STEPS
@@ -30,11 +30,10 @@ class Compiled(Engine):
         self.edges = np.array([0, *itertools.accumulate(batches.step_rows)], np.int64)
         self.pace = Pace(min(max(proved.cost * batches.step_rows[0] // WORK_FOR_A_THREAD, 1), work.cores))
         self.joined_in: int | None = None  # an epoch
-        self.calm = self.told = self.was_native = False
+        self.calm = self.told = False
         self.usual = self.last = False  # whether the proof holds on an epoch's usual steps, and on its last
-        self.ordered_for = -1  # an epoch
+        self.norms = self.stepper.norms.numpy()
         self.eager: tuple[tuple[int, int], Iterator[Sequence[Batch]]] | None = None  # where it stands
-        optimizer.step()  # with no gradients, this only tells a schedule that the optimizer has gone first
 
     def chunks(self, epoch: int, position: int) -> Iterator[Chunk]:
         """It fetches its own rows."""
@@ -42,29 +41,23 @@ class Compiled(Engine):
         return (Chunk((), min(size, count - start)) for start in range(position, count, size))
 
     def run(self, steps: Iterator[Sequence[Batch]], most: int, at: Place, pause: Callable[[], bool]) -> Done:
-        count = min(most, self._native_steps(at))
-        self.was_native = count > 0
+        """One native call, which is short enough to need no `pause`."""
+        stepper, pace, count = self.stepper, self.pace, min(most, self._native_steps(at))
         if not count:
             return self._run_eagerly(at, pause)
-        stepper, pace, self.epoch = self.stepper, self.pace, at.epoch
         count = int(min(count, pace.most_steps(), stepper.feed.most_steps(), MOST_STEPS))
-        if self.ordered_for != at.epoch and (self.ordered_for < 0 or self.work.batches.varies):
-            stepper.feed.start(stepper.program, *self.work.batches.order(at.epoch), self.edges)
-        self.ordered_for, self.number = at.epoch, at.step + count
-        settings = self._settings(count)
-        began = time.perf_counter()
-        losses = stepper.run(at.position, at.step, settings, pace.threads)
+        stepper.feed.turn_to(stepper.program, at.epoch, self.edges, spare_core=pace.best < self.work.cores)
+        self.epoch, self.number = at.epoch, at.step + count
+        settings, began = self._settings(count), time.perf_counter()
+        stepper.run(at.position, at.step, settings, pace.threads, self.every)
         rows = self.edges[at.position + count] - self.edges[at.position]
         pace.note(float(rows / self.edges[1]), time.perf_counter() - began)
         if self.work.own_code:
             self.seed(self.number - 1)
         if self.schedule:
             self.schedule.step()
-        self.rate = settings[-1, 0, 0]
-        return Done(losses, [])
-
-    def gradient_norm(self) -> float:
-        return self.stepper.gradient_norm() if self.was_native else super().gradient_norm()
+        places = range(self.every - 1 - at.step % self.every, count, self.every)
+        return Done(stepper.losses[:count], [], [Point(n + 1, settings[n, 0, 0], self.norms[n]) for n in places])
 
     def _native_steps(self, at: Place) -> int:
         """How many it can take from here. It looks again whenever the user's code may have run."""

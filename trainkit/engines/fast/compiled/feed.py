@@ -1,6 +1,7 @@
 """How the training rows reach the native steps."""
 
 import math
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +17,7 @@ from trainkit.engines.fast.native.program import Program
 from trainkit.engines.fast.native.values import TYPES
 from trainkit.tasks import Task
 
+ROWS_FOR_A_THREAD = 20_000
 MOST_TARGETS = 1 << 26  # values to keep an encoded copy of
 
 
@@ -32,17 +34,37 @@ class Feed:
         targets = task.encode(split.y if self.is_native else split.y[:1]).contiguous()
         self.y = Table(targets[0].numel(), targets.dtype)
         self.x = Table(math.prod(field.shape), task.dtype)
+        self.epoch: int | None = None
+        self.coming: Future[dict[str, Any]] | None = None
+        self.helper = ThreadPoolExecutor(1)
         self.arrays = {"x": split.x, "y": targets}
         if self.is_native:
             self.x = Table(split.x[0].numel(), split.x.dtype, Image(*field.raw_shape) if batches.augment else None)
 
-    def start(self, program: Program, order: Tensor, draws: Tensor | None, edges: np.ndarray) -> None:
-        """`edges` say where each step starts in `order`, and where the last ends."""
-        self.order, self.draws, self.edges = order, draws, edges
+    def turn_to(self, program: Program, epoch: int, edges: np.ndarray, spare_core: bool) -> None:
+        """Shuffling takes as long as a tiny model's epoch, so a spare core does the next one's meanwhile."""
+        if self.epoch == epoch or (self.epoch is not None and not self.batches.varies):
+            return
+        coming = self.coming if self.epoch == epoch - 1 else None
+        self.start(program, coming.result() if coming else self._shuffled(epoch), edges)
+        early = spare_core and len(self.batches.split) >= ROWS_FOR_A_THREAD
+        self.epoch, self.coming = epoch, self.helper.submit(self._shuffled, epoch + 1) if early else None
+
+    def _shuffled(self, epoch: int) -> dict[str, Any]:
+        return self.arranged(*self.batches.order(epoch))
+
+    def arranged(self, order: Tensor, draws: Tensor | None) -> dict[str, Any]:
+        if not self.is_native:
+            return {"order": order, "draws": draws}
+        index = order.numpy()  # NumPy's indexing wakes no threads
+        rows = self.batches.split.rows.numpy().take(index)
+        return {"order": rows, "draws": None if draws is None else draws.numpy()[index], "ordered": len(rows)}
+
+    def start(self, program: Program, arranged: dict[str, Any], edges: np.ndarray) -> None:
+        """`edges` say where each step starts in the order, and where the last ends."""
+        self.order, self.draws, self.edges = arranged["order"], arranged["draws"], edges
         if self.is_native:
-            index = order.numpy()  # NumPy's indexing wakes no threads
-            program.give(**self.arrays, order=self.batches.split.rows.numpy()[index], ordered=len(index), edges=edges)
-            program.give(draws=None if draws is None else draws.numpy()[index])
+            program.give(**self.arrays, **arranged, edges=edges)
 
     def at(self, program: Program, position: int, steps: int) -> None:
         if self.is_native:

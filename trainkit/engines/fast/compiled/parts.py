@@ -35,9 +35,10 @@ def loss_of(task: Task, outs: int, y: Table) -> tuple[losses.Loss, list[Tensor]]
         raise Unproved("the loss does not give one number for these targets")
     given = [getattr(loss, name, None) for name in ("weight", "pos_weight")]
     weights = [torch.ones(outs) if each is None else each.detach().expand(outs) for each in given]
-    numbers = [getattr(loss, "label_smoothing", getattr(loss, "delta", 0)), getattr(loss, "ignore_index", -1)]
+    numbers = [getattr(loss, "label_smoothing", getattr(loss, "delta", 0)), getattr(loss, "ignore_index", -100)]
     arrays = [*weights, *(torch.tensor([number], dtype=task.dtype) for number in numbers)]
-    return LOSSES[type(loss)](outs, labels), [each.to(task.dtype).contiguous() for each in arrays]
+    uneven = given[0] is not None or numbers[1] >= 0 or getattr(task.target, "ignored", None) is not None
+    return LOSSES[type(loss)](outs, labels, uneven), [each.to(task.dtype).contiguous() for each in arrays]
 
 
 def second_class(task: Task, outs: int) -> tuple[Layer, ...]:

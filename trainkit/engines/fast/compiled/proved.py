@@ -67,13 +67,14 @@ class ProvedSteps:
         def eager(twin: Optimizer, average: Average | None) -> tuple[Any, float]:
             step = Step(work, twin)
             step.forward = lambda x: model(*(x if each is proof.arguments[0] else each for each in proof.examples))
-            return step([Batch(*batches.prepared(order, draws), rows)]), step.gradient_norm()
+            return step([Batch(*batches.prepared(order, draws), rows)]), float(step.gradient_norm())
 
         def native(twin: Optimizer, average: Average | None) -> tuple[Any, float]:
             stepper.join(twin, average, 0, drops=False)
-            stepper.feed.start(stepper.program, order, draws, np.array([0, rows]))
+            stepper.feed.start(stepper.program, stepper.feed.arranged(order, draws), np.array([0, rows]))
             settings = np.array([[stepper.plan.rule.settings(group) for group in twin.param_groups]], np.float64)
-            return stepper.run(0, 0, settings, 1), stepper.gradient_norm()
+            stepper.run(0, 0, settings, 1)
+            return stepper.losses[0], float(stepper.norms[0])
 
         results = []
         for take in (native, eager):

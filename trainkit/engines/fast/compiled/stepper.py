@@ -56,13 +56,13 @@ class Stepper:
         widest = max(layer.ins for layer in layers if layer.gradients)
         self.round = min(max(ROUND_VALUES // widest // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS)
         areas = chain.allocate(kept=work.cores, scratch=work.cores, shared=chain.blocks(min(rows, self.round)))
-        self.losses = program.allocate((MOST_STEPS,), torch.float64)
+        self.losses, self.norms = (program.allocate((MOST_STEPS,), torch.float64) for _ in range(2))
         self.squares = program.allocate((self.plan.first_spans[-1],), torch.float64)
         self.gradients = [program.allocate((each.gradient.size,), task.dtype) for each in chain.parameters]
         bounds = (math.inf if bound is None else bound for bound in (work.clip_norm, work.clip_value))
-        self.program.give(**areas, losses=self.losses, squares=self.squares, round=self.round, summed=int(task.summed))
+        self.program.give(**areas, losses=self.losses, norms=self.norms, squares=self.squares)
+        self.program.give(round=self.round, summed=int(task.summed))
         self.program.give(constants=np.array([*bounds, work.ema or 0], np.float64), seed=work.seed % 2**32)
-        self.counts: list[np.ndarray] = []
 
     def join(self, optimizer: Optimizer, average: Average | None, number: int, drops: bool = True) -> None:
         """To the tensors as they are before step `number`. Raises Unproved if torch would treat them otherwise."""
@@ -80,11 +80,12 @@ class Stepper:
             raise Unproved("a parameter has a hook, another layout, or no optimizer")
         averages = {weight: average.values[name] for name, weight in average.live().items()} if average else {}
         table: list[Any] = [0] * (SLOTS.size * len(weights))
-        self.counts = []
         for place, weight in enumerate(weights):
             if weight.requires_grad:
-                moments, count = self._state(optimizer.state[weight] if plan.rule.moments else {}, weight, number)
-                row = [1, groups[weight], number - count, self.gradients[place], averages.get(weight), *moments]
+                state = optimizer.state[weight] if plan.rule.moments else {}
+                moments, count = self._state(state, weight, number)
+                row = [1, groups[weight], number - count, state.get("step"), self.gradients[place]]
+                row += [averages.get(weight), *moments]
                 table[place * SLOTS.size : place * SLOTS.size + len(row)] = row
         # `detach` holds on to the memory itself, whatever becomes of a parameter's `data`.
         given = [np.array([each * drops]) if type(each) is float else each.detach() for each in self.tensors]
@@ -94,29 +95,21 @@ class Stepper:
     def _state(self, state: dict[str, Any], weight: Tensor, number: int) -> tuple[list[Tensor], int]:
         """The moments, made as torch makes them, and how many steps they have seen."""
         rule = self.plan.rule
-        count = 0 if any(state.get(name) is None for name in rule.moments) else number
-        if not count:
+        is_new = any(state.get(name) is None for name in rule.moments)
+        if is_new:
             state.update({"step": torch.zeros(())} if rule.COUNTS else {})
             state.update({name: torch.zeros_like(weight) for name in rule.moments})
-        if rule.COUNTS:
-            self.counts.append(state["step"].numpy())
-            count = int(state["step"])
-        moments = [state[name] for name in rule.moments]
-        if not all(
-            each.is_contiguous() and (each.shape, each.dtype) == (weight.shape, weight.dtype) for each in moments
-        ):
+        moments, form = [state[name] for name in rule.moments], (weight.shape, weight.dtype, True)
+        counts = not rule.COUNTS or state["step"].dtype == torch.float32
+        if not counts or any((each.shape, each.dtype, each.is_contiguous()) != form for each in moments):
             raise Unproved("the optimizer's state has another layout")
-        return moments, count
+        return moments, int(state["step"]) if rule.COUNTS else 0 if is_new else number
 
-    def run(self, position: int, number: int, settings: np.ndarray, threads: int) -> Tensor:
-        """Takes a step for each of `settings`, which are (steps, groups, the rule's). Gives their losses."""
+    def run(self, position: int, number: int, settings: np.ndarray, threads: int, every: int = 1) -> None:
+        """Takes a step for each of `settings`, which are (steps, groups, the rule's).
+
+        Each then has its place in `losses`; and in `norms`, if the steps taken so far are a multiple of `every`.
+        """
         self.feed.at(self.program, position, len(settings))
-        self.program.give(number=number, settings=settings)
+        self.program.give(number=number, settings=settings, every=every)
         self.program(min(threads, self.work.cores))
-        for count in self.counts:
-            count += len(settings)
-        return self.losses[: len(settings)]
-
-    def gradient_norm(self) -> float:
-        """The last step's, before it was clipped by norm."""
-        return math.sqrt(math.fsum(self.squares.tolist()))

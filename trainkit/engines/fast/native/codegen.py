@@ -113,13 +113,13 @@ class Function:
         if count % size:
             body(count - count % size, count % size)
 
-    def along(self, count: Index, body: Callable[[Stretch], None]) -> None:
+    def along(self, count: Place, body: Callable[[Stretch], None]) -> None:
         """Over `count` scalars, a register at a time."""
         whole = count // self.width
         self.loop(whole, lambda index: body(Stretch(index * self.width, self.width, None)))
-        left = count - whole * self.width
+        start, left = self.index(whole * self.width), self.index(count - whole * self.width)
         with self.when(left > 0):
-            body(Stretch(whole * self.width, self.width, self.counting(self.width) < left.to(WORD)))
+            body(Stretch(start, self.width, self.counting(self.width) < left.to(WORD)))
 
 
 def even(count: int, most: int) -> int:

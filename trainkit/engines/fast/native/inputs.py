@@ -25,15 +25,9 @@ class Table:
         self, f: Function, values: Array, order: Array, draws: Array, count: Index, stage: Array, to: Array
     ) -> None:
         """`order` and `draws` start at the block's first sample."""
-
-        def put(sample: Index, row: Array) -> None:
-            source = values.of(TYPES[self.dtype]) + order[sample] * self.size
-            if self.augmented:
-                _move(f, self.augmented, source, draws + sample * 3, row)
-            else:
-                rows.copy(f, source, row, f.index(self.size))
-
-        rows.gather(f, put, count, stage, to, self.size)
+        values, image = values.of(TYPES[self.dtype]), self.augmented
+        change = image and (lambda n, source, target: _move(f, image, source, draws + n * 3, target))
+        rows.gather(f, lambda n: values + order[n] * self.size, count, stage, to, self.size, change)
 
     @routine
     def fetch_early(self, f: Function, values: Array, order: Array, count: Index) -> None:

@@ -31,6 +31,7 @@ class Scored(NamedTuple):
 class Loss:
     outs: int
     labels: bool  # whether a target is a class's index, in place of a value for each output
+    uneven: bool  # whether some labels count for more than others
 
     def target(self, f: Function, at: Scored, o: Index) -> Value:
         return at.target[0].equals(o.to(f.real)).where(1, f.zero) if self.labels else at.target[o]
@@ -93,7 +94,7 @@ class CrossEntropy(Loss):
             counted = ~label.to(f.real).equals(settings.ignored[0])
             return counted.where(settings.weights[label.at_least(0).at_most(self.outs - 1)], 0).to(DOUBLE)
 
-        return f.sum(rows, weight, f.index(0).to(DOUBLE)) if self.labels else rows.to(DOUBLE)
+        return f.sum(rows, weight, f.index(0).to(DOUBLE)) if self.labels and self.uneven else rows.to(DOUBLE)
 
     def score(self, f: Function, at: Scored, settings: Settings) -> None:
         smoothing = settings.knob[0]

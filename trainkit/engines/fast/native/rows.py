@@ -1,11 +1,13 @@
 """Between arrays that hold one sample after another, and vectors that hold one value of each sample."""
 
+import math
 from collections.abc import Callable
 
-from trainkit.engines.fast.native.codegen import Function, Stretch
+from trainkit.engines.fast.native.codegen import Function
 from trainkit.engines.fast.native.library import routine
-from trainkit.engines.fast.native.values import Array, Index, Place, bits_in
+from trainkit.engines.fast.native.values import Array, Index, bits_in
 
+FEW = 4  # values in a row, for which a transposition is not worth it
 LINE = 64  # bytes that a cache fetches at once
 
 
@@ -42,33 +44,52 @@ def _squares(f: Function, rows: Array, stride: Index, vectors: Array, count: Ind
     f.loop(count, square)
 
 
-@routine
-def copy(f: Function, source: Array, target: Array, count: Index) -> None:
-    """Scalars of any type become reals."""
+def gather(
+    f: Function,
+    row: Callable[[Index], Array],
+    count: Index,
+    stage: Array,
+    to: Array,
+    size: int,
+    change: Callable[[Index, Array, Array], None] | None = None,
+) -> None:
+    """`row(n)` is a block's nth sample, which `change(n, source, target)` may copy in its own way.
 
-    def some(stretch: Stretch) -> None:
-        stretch.write(target, stretch.read(source).to(f.real))
+    The lanes beyond `count` repeat the last sample, so they are harmless.
+    """
+    directly = size <= FEW and not change
 
-    f.along(count, some)
+    def put(lane: Index) -> None:
+        source, target = row(sample := lane.at_most(count - 1)), stage.scalars() + lane * f.form.padded(size)
+        if directly:
+            for place in range(size):
+                to.scalars()[lane + place * f.lanes] = source[place].to(f.real)
+        elif change:
+            change(sample, source, target)
+        else:
+            f.along(size, lambda part: part._replace(mask=None).write(target, part.read(source).to(f.real)))
 
-
-def gather(f: Function, put: Callable[[Index, Array], None], count: Index, stage: Array, to: Array, size: int) -> None:
-    """`put(n, row)` writes a block's nth sample. The lanes beyond `count` repeat the last one, so they are harmless."""
-    f.loop(f.lanes, lambda lane: put(lane.at_most(count - 1), stage.scalars() + lane * f.form.padded(size)))
-    pack(f, stage, to, size)
+    f.loop(f.lanes, put)
+    if not directly:
+        pack(f, stage, to, size)
 
 
 @routine
 def read(f: Function, source: Array, count: Index, stage: Array, vectors: Array, size: int) -> None:
-    gather(f, lambda n, row: copy(f, source + n * size, row, f.index(size)), count, stage, vectors, size)
+    gather(f, lambda n: source + n * size, count, stage, vectors, size)
 
 
 @routine
 def write(f: Function, vectors: Array, stage: Array, target: Array, count: Index, size: int) -> None:
     unpack(f, vectors, stage, size)
-    f.loop(count, lambda n: copy(f, stage.scalars() + n * f.form.padded(size), target + n * size, f.index(size)))
+
+    def put(n: Index) -> None:
+        f.along(size, lambda part: part.write(target + n * size, part.read(stage.scalars() + n * f.form.padded(size))))
+
+    f.loop(count, put)
 
 
-def fetch_early(f: Function, row: Array, size: Place) -> None:
+def fetch_early(f: Function, row: Array, size: int) -> None:
     step = LINE * 8 // bits_in(row.element)
-    f.loop((size + step - 1) // step + 1, lambda line: row.prefetch(line * step))
+    f.loop(math.ceil((size - 1) / step), lambda line: row.prefetch(line * step))
+    row.prefetch(size - 1)

@@ -11,6 +11,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import torch
+
 from trainkit.engines.fast.native import maths, updates
 from trainkit.engines.fast.native.chain import OF_A_CHAIN, Chain, Parameter, Writer
 from trainkit.engines.fast.native.codegen import Function
@@ -22,7 +24,7 @@ from trainkit.engines.fast.native.losses import Loss, Scored, Settings
 from trainkit.engines.fast.native.optimizers import Rule
 from trainkit.engines.fast.native.program import Team
 from trainkit.engines.fast.native.updates import SLOTS
-from trainkit.engines.fast.native.values import DOUBLE, INT, WORD, Array, Index, Value
+from trainkit.engines.fast.native.values import DOUBLE, INT, TYPES, WORD, Array, Index, Value
 
 CLIP_NORM, CLIP_VALUE, DECAY = range(3)  # in `constants`. Infinity turns a clip off.
 
@@ -43,7 +45,7 @@ class Steps:
         *("edges", "position", "steps"),  # where each step's rows start in that order, and which steps to take
         *("number", "seed", "round"),  # the first step's number in the run; the rows in a round
         *("parameters", "settings", "groups", "constants", "of_loss", "summed"),
-        *("losses", "squares"),  # results: each step's loss, and each span's part in the last step's norm
+        *("squares", "losses", "norms", "every"),  # each span's part in a norm; results, and how often for the norm
     )
 
     @functools.cached_property
@@ -54,6 +56,11 @@ class Steps:
 
     def train(self, f: Function, team: Team) -> None:
         f.loop(team.integer("steps"), lambda index: Step(self, f, team, index).write())
+        for place in range(len(self.chain.parameters) * self.rule.COUNTS):
+            slots = team.array("parameters", INT) + place * SLOTS.size
+            with f.when(team.number.equals(0) & (slots[SLOTS.trained] > 0)):
+                count = team.integer("number") + team.integer("steps") - slots[SLOTS.behind]
+                slots.array(SLOTS.steps, TYPES[torch.float32])[0] = count.to(TYPES[torch.float32])
 
 
 def room(chain: Chain, y: Table) -> int:
@@ -71,6 +78,8 @@ class Step:
         self.order = team.array("order", INT) + self.start
         self.settings = Settings(*(team.array("of_loss", INT).array(place, f.real) for place in range(4)))
         self.clips = self.constants[CLIP_NORM] < math.inf
+        every = team.integer("every")
+        self.is_reported = (self.number + 1).equals((self.number + 1) // every * every)
         self.first = Writer(self.chain, f, team, f.index(0), team.number)
         if plan.averages:  # as `Average` has it
             decay = self.constants[DECAY]
@@ -97,12 +106,15 @@ class Step:
         (total,) = f.loop(rounds, one_round, [factor.like(0)])
         with f.when(team.number.equals(0)):
             team.array("losses", DOUBLE)[self.index] = total * factor
-        with f.when(self.clips):
+        with f.when(self.clips | self.is_reported):
             squares = team.array("squares", DOUBLE)
             norm = maths.sqrt(f.sum(self.plan.first_spans[-1], lambda span: squares[span], factor.like(0)))
-            scale = (self.constants[CLIP_NORM] / (norm + 1e-6)).at_most(1).to(f.real)
-            self._each_span(lambda span: span.apply(span.whole, scale))
-            team.wait()
+            with f.when(team.number.equals(0)):
+                team.array("norms", DOUBLE)[self.index] = norm
+            with f.when(self.clips):
+                scale = (self.constants[CLIP_NORM] / (norm + 1e-6)).at_most(1).to(f.real)
+                self._each_span(lambda span: span.apply(span.whole, scale))
+                team.wait()
 
     def _block(self, start: Index, rows: Index, factor: Value, number: Index) -> None:
         f, team, plan = self.f, self.team, self.plan
@@ -141,8 +153,8 @@ class Step:
         with f.when(~is_first):
             updates.add(f, passing, gradient, span.count)
         with f.when(is_last):
-            bound, reported = self.constants[CLIP_VALUE], self.index.equals(self.team.integer("steps") - 1)
-            with f.when(self.clips | (bound < math.inf) | reported):
+            bound = self.constants[CLIP_VALUE]
+            with f.when(self.clips | (bound < math.inf) | self.is_reported):
                 updates.measure(f, gradient, span.count, bound.to(f.real), span.squares)
             with f.when(~self.clips):
                 span.apply(gradient, bound.to(f.real).like(1))

@@ -15,10 +15,11 @@ class Slots(NamedTuple):
     trained: int = 0  # else the rest is not read
     group: int = 1
     behind: int = 2  # the steps of the run that its optimizer has not counted
-    gradient: int = 3
-    average: int = 4
-    moments: int = 5  # and up to two more
-    size: int = 8
+    steps: int = 3  # the optimizer's count, in float32, if it has one
+    gradient: int = 4
+    average: int = 5
+    moments: int = 6  # and up to two more
+    size: int = 9
 
 
 SLOTS = Slots()
