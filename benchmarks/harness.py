@@ -86,6 +86,7 @@ def parser(description: str | None, parts: Sequence[str] = ()) -> argparse.Argum
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--fashion", type=os.path.abspath, help="a folder with Fashion-MNIST; default: download it")
+    parser.add_argument("--against", type=os.path.abspath, help="a checkout of another version, to compare with")
     if parts:
         parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     return parser

@@ -1,4 +1,4 @@
-"""JAX with each epoch compiled as one loop, for SLNN and MLP: `jax_loop.py WORK_FILE [VARIANT…]`.
+"""JAX with each epoch compiled as one loop, for SLNN and MLP: `jax_loop.py WORK_FILE VARIANT`.
 
 It trains the same first weights on the same rows with Adam, and neither validates, logs nor saves. Compiling is left
 out of the time. speed.py tries each of VARIANTS on one core and on all, and keeps the quickest.
@@ -89,7 +89,7 @@ def train(work):
 
 
 if __name__ == "__main__":
-    os.environ["XLA_FLAGS"] = VARIANTS[sys.argv[2] if sys.argv[2:] else "plain"]
+    os.environ["XLA_FLAGS"] = VARIANTS[sys.argv[2]]
     if os.environ.get("OMP_NUM_THREADS") == "1" and hasattr(os, "sched_setaffinity"):  # XLA sizes its pool by this
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     work = torch.load(sys.argv[1], weights_only=False)

@@ -5,7 +5,6 @@ Each trains the same first weights on the same rows with Adam. None validates, a
 
 import copy
 import json
-import os
 import sys
 import time
 
@@ -125,31 +124,6 @@ def lightning(work):
     trainer = pl.Trainer(max_epochs=work["epochs"], accelerator=work["device"], devices=1)
     trainer.fit(module, DataLoader(Rows(work), work["batch"], shuffle=True))
     return module.seconds, module.model
-
-
-def keras(work):
-    os.environ["KERAS_BACKEND"] = "jax"
-    import keras
-    from keras import layers
-
-    def arranged(x):
-        return (x.permute(0, 2, 3, 1) if x.ndim == 4 else x).cpu().numpy()
-
-    if work["raw"].ndim == 4:
-        stack = [
-            layer for width in (6, 16) for layer in (layers.Conv2D(width, 5, activation="relu"), layers.MaxPool2D())
-        ]
-        stack += [layers.Flatten(), layers.Dense(120, "relu"), layers.Dense(84, "relu"), layers.Dense(10)]
-        loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    else:
-        stack, loss = [layers.Dense(64, "tanh"), layers.Dense(64)], "mse"
-    model, x, y = keras.Sequential(stack), arranged(scaled(work["raw"], work["scaling"])), work["y"].numpy()
-    model.compile(keras.optimizers.Adam(work["lr"]), loss)
-    for rows in (work["batch"], len(y) % work["batch"] or work["batch"]):  # compiles, outside the timing
-        model.fit(x[:rows], y[:rows], batch_size=work["batch"], verbose=0)
-    start = time.perf_counter()
-    model.fit(x, y, batch_size=work["batch"], epochs=work["epochs"], verbose=0)
-    return time.perf_counter() - start, lambda x: torch.from_numpy(model.predict(arranged(x), verbose=0))
 
 
 @torch.no_grad()

@@ -6,9 +6,13 @@ import json
 import os
 import shutil
 import statistics
+import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 
 import harness
+import jax_loop
 import numpy as np
 import samples
 import torch
@@ -40,21 +44,35 @@ def sequential(*convs: tuple[int, int, int], head: tuple[int, ...] = ()) -> list
 def workloads(fashion: list[str]) -> dict[str, tuple[list[str], list[str], dict[str, list[str]]]]:
     """For each: trainkit's overrides, its rivals, and other ways to run trainkit on it."""
     images, slow = [*fashion, *SAME], {"fast=false": ["fast=false"]}
+    points = ["data=arrays", "data.path=points.npz", "model=mlp", *SAME[:2]]
     own = {"own class": ["model=custom", "model._target_=nets.TutorialLeNet"]}
     own["sequential"] = sequential((6, 5, 0), (16, 5, 0), head=(120, 84))
     return {
-        "lenet": ([*images, "epochs=2"], [*EVERY_RIVAL, "keras"], own),
+        "lenet": ([*images, "epochs=2"], EVERY_RIVAL, own),
         "narrow": ([*images, "epochs=1", *sequential((7, 3, 1), (13, 3, 1), head=(50,))], [], slow),
         "deeper": ([*images, "epochs=1", *sequential((10, 3, 1), (20, 3, 1), (30, 3, 0))], [], slow),
         "slnn": (
-            ["data=arrays", "data.path=vectors.npz", "model=slnn", *SAME, "epochs=10"],
-            [*EVERY_RIVAL, "keras"],
+            ["data=arrays", "data.path=vectors.npz", "model=slnn", *SAME, "epochs=30"],
+            ["jax", *EVERY_RIVAL],
             {},
         ),
-        "table": (["data=table", "data.path=table.csv", "data.target=label", *SAME, "epochs=6"], EVERY_RIVAL, {}),
+        "table": (
+            ["data=table", "data.path=table.csv", "data.target=label", *SAME, "epochs=20"],
+            ["jax", *EVERY_RIVAL],
+            {},
+        ),
         "curve": (["experiment=slnn_curve"], ["plain", "lightning"], {}),
-        "mlp": ([*images, "model=mlp", "epochs=2"], ["tuned", "plain"], {}),
+        "mlp": ([*images, "model=mlp", "epochs=4"], ["jax", "tuned", "plain"], {}),
         "resnet": ([*images, "model=resnet", "epochs=1", "data.val_size=0.85"], ["tuned", "plain"], {}),
+        "busy": ([*images, "epochs=3"], [], {"threads=1": ["threads=1"]}),
+    } | {
+        f"dense-{width}-{batch}": (
+            [*points, f"model.hidden=[{width},{width}]", f"batch_size={batch}", f"epochs={epochs}"],
+            ["jax"],
+            {},
+        )
+        for width, epochs in [(8, 50), (100, 10), (512, 2)]
+        for batch in (16, 100, 1024)
     }
 
 
@@ -74,21 +92,35 @@ def write_work(overrides: list[str], device: str = "cpu") -> None:
     torch.save(work, "work.pt")
 
 
-def ours(overrides: list[str]) -> dict:
-    done = run(*TRAINKIT, *overrides)
+def ours(overrides: list[str], **env: str) -> dict:
+    done = run(*TRAINKIT, *overrides, **env)
     metrics = done.metrics
     score = metrics.get("test/accuracy", metrics.get("test/loss", metrics["train/loss"]))
     return {"rate": metrics["train/samples_per_second"], "score": score, "done": done}
 
 
-def rival(name: str, threads: int) -> dict:
-    done = run(sys.executable, HERE / "rivals.py", name, "work.pt", OMP_NUM_THREADS=threads)
+def rival(name: str, threads: int, variant: str = "") -> dict:
+    script = ["jax_loop.py", "work.pt", variant] if name == "jax" else ["rivals.py", name, "work.pt"]
+    done = run(sys.executable, HERE / script[0], *script[1:], OMP_NUM_THREADS=threads)
     return json.loads(done.out.strip().splitlines()[-1]) | {"done": done}
 
 
-def best_threads(name: str) -> int:
-    """Every rival gets its best number of threads, found in a round of its own."""
-    return max({1, min(4, usable_cores()), usable_cores()}, key=lambda count: rival(name, count)["rate"])
+def at_its_best(name: str, device: str) -> tuple[str, Callable[[], dict]]:
+    """Every rival gets its best number of threads, and JAX its best flags, found in a round of their own."""
+    counts = {1} if device == "gpu" else {1, min(4, usable_cores()), usable_cores()}
+    ways = [(count, variant) for count in counts for variant in (jax_loop.VARIANTS if name == "jax" else [""])]
+    threads, variant = max(ways, key=lambda way: rival(name, *way)["rate"]) if ways[1:] else ways[0]
+    label = ", ".join(filter(None, [name, variant, f"{threads} thread{'s' * (threads > 1)}"]))
+    return label, functools.partial(rival, name, threads, variant)
+
+
+@contextmanager
+def busy_core() -> Iterator[None]:
+    with subprocess.Popen([sys.executable, "-c", "while True: pass"]) as other:
+        try:
+            yield
+        finally:
+            other.kill()
 
 
 def compare(name: str, overrides: list[str], rivals: list[str], others: dict[str, list[str]], given) -> None:
@@ -96,9 +128,12 @@ def compare(name: str, overrides: list[str], rivals: list[str], others: dict[str
     overrides = [*overrides, f"device={given.device}"]
     contenders = {"trainkit": functools.partial(ours, overrides)}
     contenders |= {f"trainkit, {label}": functools.partial(ours, overrides + more) for label, more in others.items()}
-    for opponent in (opponent for opponent in rivals if opponent != "keras" or importlib.util.find_spec("keras")):
-        best = 1 if given.device == "gpu" else usable_cores() if opponent == "keras" else best_threads(opponent)
-        contenders[f"{opponent}, {best} thread{'s' * (best > 1)}"] = functools.partial(rival, opponent, best)
+    if given.against:
+        contenders["the other version"] = functools.partial(ours, overrides, PYTHONPATH=given.against)
+    has_jax = given.device == "cpu" and importlib.util.find_spec("jax")
+    for opponent in rivals:
+        if (opponent != "jax" or has_jax) and (given.rivals is None or opponent in given.rivals):
+            contenders.update([at_its_best(opponent, given.device)])
     results, rows = harness.interleave(contenders, given.rounds), []
     for label, found in results.items():
         ratios = [mine["rate"] / theirs["rate"] for mine, theirs in zip(results["trainkit"], found)]
@@ -116,6 +151,7 @@ def compare(name: str, overrides: list[str], rivals: list[str], others: dict[str
 def main() -> None:
     parser = harness.parser(__doc__, list(workloads([])))
     parser.add_argument("--device", choices=("cpu", "gpu"), default="cpu")
+    parser.add_argument("--rivals", nargs="*", help="only these")
     given = parser.parse_args()
     with harness.scratch():
         if given.device == "gpu":
@@ -124,8 +160,10 @@ def main() -> None:
         samples.write_table("table.csv", 40_000, numbers=10, categories=4)
         x = np.random.default_rng(0).normal(size=(60_000, 64)).astype(np.float32)
         np.savez("vectors.npz", x=x, y=np.sin(x[:, ::-1]))
+        np.savez("points.npz", x=x[:, :40], y=(x[:, :7] * x[:, 7:14]).argmax(1))
         for name in given.only:
-            compare(name, *workloads(harness.fashion(given.fashion))[name], given)
+            with busy_core() if name == "busy" else nullcontext():
+                compare(name, *workloads(harness.fashion(given.fashion))[name], given)
 
 
 if __name__ == "__main__":
