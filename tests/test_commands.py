@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from chains import needs_kernels
 from helpers import REPO, TINY, customers, metrics, train, write
 
 from trainkit.commands import COMMANDS
@@ -99,6 +100,21 @@ import scipy.signal
 print(scipy.signal.convolve([1, 2], [3]).tolist())
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[3, 6]\n"
+
+
+@needs_kernels
+@pytest.mark.spawns
+def test_a_compiled_run_never_imports_dynamo_and_leaves_it_whole():
+    code = f"""
+import sys, trainkit
+from trainkit import startup
+startup.own_the_process()
+trainkit.train(*{TINY}, "device=cpu", quiet=True)
+assert "torch._dynamo" not in sys.modules
+import torch._dynamo.config
+print(torch._dynamo.disable(lambda: 7)())
+"""
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "7\n"
 
 
 def test_a_built_wheel_trains_anywhere_and_finds_the_users_files():

@@ -1,7 +1,7 @@
 """The same verbs as the command line, for scripts and notebooks."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 from trainkit import streams
 from trainkit.config import stored
 from trainkit.config.compose import Composer, parse_all
+from trainkit.config.gate import foreign_targets
 from trainkit.config.tree import Config
 from trainkit.errors import Mistake, RunFailed
 from trainkit.files import house_matplotlib, shown
@@ -126,10 +127,15 @@ def train(
     """Trains, as in `train("model=lenet", "epochs=3")`. Raises Mistake before training, and RunFailed during it."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides), overrides)
     _refuse_early(config)
-    with slow_imports(lightning=True):
+    with _training_imports(config):
         from trainkit.jobs.train import train
 
     return Run(train(config, Options(quiet)), trust=True)
+
+
+def _training_imports(config: Config) -> AbstractContextManager[None]:
+    alone = config["device"]["count"] == config["device"]["nodes"] == 1
+    return slow_imports(True, may_compile=config["compile"] or not alone or bool(foreign_targets(config.values)))
 
 
 def _refuse_early(config: Config) -> None:
@@ -146,7 +152,7 @@ def check(*overrides: str, config_dir: str | None = None, config_name: str | Non
     """Validates a config, tries one batch, and returns the report. It writes no run."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
     house_matplotlib()
-    with slow_imports(lightning=True):
+    with _training_imports(config):
         from trainkit.jobs.check import check
 
     return "\n".join(check(config, Options()).report)
@@ -162,7 +168,7 @@ def lr_find(
     """Suggests an `optim.lr`, and draws loss against rate into `picture`, if one is named. It writes no run."""
     config = Composer(config_dir, config_name, trust).compose(parse_all(overrides))
     house_matplotlib()
-    with slow_imports(lightning=True):
+    with _training_imports(config):
         from trainkit.jobs.lr_find import lr_find
 
     return lr_find(config, Path(picture).expanduser() if picture else None)
@@ -184,7 +190,7 @@ def resume(path: str | Path, *overrides: str, quiet: bool = False, trust: bool =
         return _swept(sweep_folder, resume_sweep(sweep_folder, overrides, options))
     folder = RunFolder.open(path)
     config, changes = stored.changed(stored.open_config(folder, trust), parse_all(overrides))
-    with slow_imports(lightning=True):
+    with _training_imports(config):
         from trainkit.jobs.resume import resume
 
     resume(folder, config, changes, options)

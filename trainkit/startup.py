@@ -17,13 +17,19 @@ def own_the_process() -> None:
 
 
 @contextmanager
-def slow_imports(lightning: bool = False) -> Iterator[None]:
-    """No collection runs inside. In trainkit's own processes no later one, not even at exit, visits what was made."""
+def slow_imports(lightning: bool = False, may_compile: bool = True) -> Iterator[None]:
+    """No collection runs inside. In trainkit's own processes no later one, not even at exit, visits what was made.
+
+    Turn `may_compile` off if this process will run neither torch.compile nor any code of the user's.
+    """
     enabled = gc.isenabled()
     gc.disable()
     try:
         if lightning and _process_is_ours:
-            _import_torchmetrics()
+            # It takes most of a second to import scipy.signal, only to see if that has `hamming`.
+            _import_without("torchmetrics", "scipy.signal", hamming=None)
+            if not may_compile:
+                _put_dynamo_off()
         yield
     finally:
         if _process_is_ours:
@@ -32,9 +38,17 @@ def slow_imports(lightning: bool = False) -> Iterator[None]:
             gc.enable()
 
 
-def _import_torchmetrics() -> None:
-    """Lightning imports it, and it takes most of a second to import scipy.signal, only to see if that has `hamming`."""
-    name = "scipy.signal"
+def _put_dynamo_off() -> None:
+    """It takes over a second to import. Lightning and the optimizers import it only to stay out of its way."""
+    known = {"OptimizedModule": type("NeverMade", (), {}), "disable": lambda function, *_, **__: function}
+    _import_without("pytorch_lightning", "torch._dynamo", **known)
+    for method in vars(importlib.import_module("torch.optim").Optimizer).values():
+        if plain := getattr(method, "__wrapped__", None):
+            setattr(plain, "__dynamo_disable", plain)
+
+
+def _import_without(wanted: str, name: str, **known: Any) -> None:
+    """Meanwhile, `name` is a module with these attributes. Asking it for any other imports the real one."""
     stand_in = ModuleType(name)
 
     def anything_else(attribute: str) -> Any:
@@ -47,9 +61,12 @@ def _import_torchmetrics() -> None:
         if sys.modules.get(name) is stand_in:
             del sys.modules[name]
 
-    vars(stand_in).update(hamming=None, __getattr__=anything_else)
+    vars(stand_in).update(known, __getattr__=anything_else)
     sys.modules.setdefault(name, stand_in)
     try:
-        importlib.import_module("torchmetrics")
+        importlib.import_module(wanted)
+    except ImportError:  # this version wants a submodule of it
+        withdraw()
+        importlib.import_module(wanted)
     finally:
         withdraw()

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from trainkit.engines.eager import Engine
 from trainkit.engines.work import Work
+from trainkit.startup import slow_imports
 from trainkit.tasks import Task
 
 
@@ -26,6 +27,9 @@ def choose(work: Work, cores: int) -> dict[str, Any]:
 
 def engine_for(work: Work, optimizer: Optimizer, note: Callable[[str], None]) -> Engine:
     engine = fast.engine_for(work, optimizer, note) if (fast := _fast(work.fast)) else Engine(work, optimizer)
+    if type(engine) is Engine:
+        with slow_imports():  # or an optimizer's first step does it, more slowly, and as part of the training time
+            importlib.import_module("torch._dynamo")
     if work.compile:
         engine.step.forward = torch.compile(work.task.model)
     return engine

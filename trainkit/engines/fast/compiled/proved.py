@@ -1,5 +1,7 @@
 """Shows that the native steps compute what a run's eager steps do."""
 
+import functools
+import inspect
 import operator
 from typing import Any
 
@@ -66,6 +68,8 @@ class ProvedSteps:
 
         def eager(twin: Optimizer, average: Average | None) -> tuple[Any, float]:
             step = Step(work, twin)
+            # Without torch's wrappers, which would run the user's hooks and import Dynamo.
+            step.update = torch.no_grad()(functools.partial(inspect.unwrap(type(twin).step), twin))
             step.forward = lambda x: model(*(x if each is proof.arguments[0] else each for each in proof.examples))
             return step([Batch(*batches.prepared(order, draws), rows)]), float(step.gradient_norm())
 
