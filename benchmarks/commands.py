@@ -14,22 +14,24 @@ import trainkit
 
 
 def start_up(given) -> None:
-    lightning = "importing Lightning"
     contenders = {
-        lightning: lambda: run(sys.executable, "-c", "import pytorch_lightning"),
+        "importing Lightning": lambda: run(sys.executable, "-c", "import pytorch_lightning"),
         "--help": lambda: run(*TRAINKIT, "--help"),
         "--cfg job": lambda: run(*TRAINKIT, "--cfg", "job"),
         "a mistyped key": lambda: run(*TRAINKIT, "optim.lrr=1", expect=2),
         "the main job": lambda: run(*TRAINKIT, "model=lenet", "optim=adam"),
     }
-    run(*TRAINKIT)  # so that each is a second run
+    if given.against:
+        contenders["the other version's main job"] = lambda: run(*TRAINKIT, PYTHONPATH=given.against)
+    for contender in contenders.values():  # so that each is a second run
+        contender()
     results = harness.interleave(contenders, max(given.rounds, 5))
     times = {name: [done.seconds for done in found] for name, found in results.items()}
     training = [30 * 1437 / done.metrics["train/samples_per_second"] for done in results["the main job"]]
     times["the main job's training"] = training
-    times["the main job, beyond those two"] = [
-        a - b - c for a, b, c in zip(times["the main job"], training, times[lightning])
-    ]
+    if given.against:
+        pairs = zip(times["the main job"], times["the other version's main job"])
+        times["the main job, as a share of the other's"] = [ours / theirs for ours, theirs in pairs]
     harness.table("Start-up", ["", "seconds"], [[name, harness.spread(values)] for name, values in times.items()])
 
 

@@ -8,7 +8,7 @@ import shutil
 import statistics
 import subprocess
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
 import harness
@@ -105,13 +105,11 @@ def rival(name: str, threads: int, variant: str = "") -> dict:
     return json.loads(done.out.strip().splitlines()[-1]) | {"done": done}
 
 
-def at_its_best(name: str, device: str) -> tuple[str, Callable[[], dict]]:
+def best_way(name: str, device: str = "cpu") -> tuple[int, str]:
     """Every rival gets its best number of threads, and JAX its best flags, found in a round of their own."""
     counts = {1} if device == "gpu" else {1, min(4, usable_cores()), usable_cores()}
     ways = [(count, variant) for count in counts for variant in (jax_loop.VARIANTS if name == "jax" else [""])]
-    threads, variant = max(ways, key=lambda way: rival(name, *way)["rate"]) if ways[1:] else ways[0]
-    label = ", ".join(filter(None, [name, variant, f"{threads} thread{'s' * (threads > 1)}"]))
-    return label, functools.partial(rival, name, threads, variant)
+    return max(ways, key=lambda way: rival(name, *way)["rate"]) if ways[1:] else ways[0]
 
 
 @contextmanager
@@ -133,7 +131,9 @@ def compare(name: str, overrides: list[str], rivals: list[str], others: dict[str
     has_jax = given.device == "cpu" and importlib.util.find_spec("jax")
     for opponent in rivals:
         if (opponent != "jax" or has_jax) and (given.rivals is None or opponent in given.rivals):
-            contenders.update([at_its_best(opponent, given.device)])
+            threads, variant = best_way(opponent, given.device)
+            label = ", ".join(filter(None, [opponent, variant, f"{threads} thread{'s' * (threads > 1)}"]))
+            contenders[label] = functools.partial(rival, opponent, threads, variant)
     results, rows = harness.interleave(contenders, given.rounds), []
     for label, found in results.items():
         ratios = [mine["rate"] / theirs["rate"] for mine, theirs in zip(results["trainkit"], found)]

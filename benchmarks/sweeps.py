@@ -10,7 +10,7 @@ from pathlib import Path
 import harness
 import psutil
 from harness import HERE, TRAINKIT, run
-from speed import SAME, best_threads, write_work
+from speed import SAME, best_way, write_work
 
 RATES = [str(rate / 1e4) for rate in (3, 5, 7, 10, 15, 20, 30, 50)]
 
@@ -20,7 +20,7 @@ def grid(given) -> None:
     write_work(fixed)
     loop = sys.executable, HERE / "rivals.py", "plain", "work.pt", *RATES
     multirun = sys.executable, HERE / "stock_multirun.py", "-m", f"+lr={','.join(RATES)}"
-    threads = {name: best_threads(name) for name in ("plain", "lightning")}
+    threads = {name: best_way(name)[0] for name in ("plain", "lightning")}
     contenders = {
         "trainkit": lambda: run(*TRAINKIT, "-m", *fixed, f"optim.lr={','.join(RATES)}").seconds,
         "a plain loop over the trials": lambda: run(*loop, OMP_NUM_THREADS=threads["plain"]).seconds,

@@ -86,7 +86,8 @@ class Trained:
             name = list(splits)[-1]
             if name != "test":
                 console.say(f"this run has no test split, so these scores are of its {name} split")
-            return self.task.score(self.task.scoring(splits[name]), name)
+            forward = speed.for_predicting(self.task, len(splits[name]), self.config["fast"])
+            return self.task.score(self.task.scoring(splits[name]), name, forward=forward)
 
     def _own_splits(self, config: Config) -> dict[str, Split]:
         try:

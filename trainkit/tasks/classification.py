@@ -12,7 +12,7 @@ from trainkit.data.description import Description
 from trainkit.data.fields import Classes
 from trainkit.errors import Mistake
 from trainkit.tasks import class_weights
-from trainkit.tasks.outputs import gathered
+from trainkit.tasks.outputs import Forward, gathered
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Loss, Task
 
@@ -132,14 +132,14 @@ class Classification(Task, target=Classes):
         rare = 2 * counts.min() * len(counts) < counts.sum()
         return "loss" if weighted or rare or self.description.source == "table" else "accuracy"
 
-    def figures(self, split: Split) -> dict[str, Any]:
+    def figures(self, split: Split, forward: Forward | None = None) -> dict[str, Any]:
         from trainkit.tasks import pictures
 
         def reduced(answers: Tensor, y: Tensor) -> Tensor:
             truth = answers.gather(1, y.clamp(0, self.target.width - 1)[:, None])[:, 0]
             return torch.stack([*answers.max(1), y, truth], 1)
 
-        sureness, guess, y, truth = gathered((reduced(*pair) for pair in self.answers(split)), len(split)).T
+        sureness, guess, y, truth = gathered((reduced(*pair) for pair in self.answers(split, forward)), len(split)).T
         guess, y, classes = guess.long(), y.long(), self.target.classes
         counted = (y >= 0) & (y < len(classes))
         figures = {"confusion_matrix": pictures.confusion(guess[counted], y[counted], classes)}

@@ -13,6 +13,7 @@ from trainkit.data.fields import Positions
 from trainkit.data.nested import leaves
 from trainkit.errors import Mistake
 from trainkit.tasks import class_weights
+from trainkit.tasks.outputs import Forward
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Loss, Task
 
@@ -134,10 +135,10 @@ class PerPosition(Task, target=Positions):
         each = hits / (guessed + true - hits)
         return {"iou": float((each[1:] if len(each) == 2 else each).nanmean().nan_to_num(1))}
 
-    def figures(self, split: Split) -> dict[str, Any]:
+    def figures(self, split: Split, forward: Forward | None = None) -> dict[str, Any]:
         from trainkit.tasks import pictures
 
-        (answers, y), x = next(self.answers(split)), leaves(split.first(pictures.IN_A_STRIP)[0])[0]
+        (answers, y), x = next(self.answers(split, forward)), leaves(split.first(pictures.IN_A_STRIP)[0])[0]
         if answers.ndim != 4:
             return {}
         guess, y = answers.argmax(-1)[:, None], y.long()

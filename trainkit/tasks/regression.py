@@ -9,7 +9,7 @@ from trainkit.data.dataset import Pair, Split
 from trainkit.data.description import Description
 from trainkit.data.fields import Quantity
 from trainkit.data.fields.scaling import needs_double
-from trainkit.tasks.outputs import called, gathered
+from trainkit.tasks.outputs import Forward, called, gathered
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Task
 
@@ -34,8 +34,8 @@ class Regression(Task, target=Quantity):
         auto, scalable = terms.scale_target == "auto", bool(target.center) and not of_shares
         wanted = not self.own_loss and not (terms.own_model and prepared) if auto else terms.scale_target
         self.scales_target = scalable and bool(wanted)
-        # A built-in model starts with outputs near 0, and would take long to reach the target's units by itself.
         self.in_logs = not self.scales_target and (isinstance(loss, nn.KLDivLoss) or getattr(loss, "log_input", False))
+        # A built-in model starts with outputs near 0, and would take long to reach the target's units by itself.
         self.scales_output = scalable and auto and self.own_loss and not (terms.own_model or self.in_logs)
         scaled = self.scales_target or self.scales_output
         self.needs_double = scaled and needs_double(target.center, target.scale)
@@ -114,19 +114,19 @@ class Regression(Task, target=Quantity):
             "targets standardised (data.scale_target=false changes that)" if self.scales_target else "targets unchanged"
         ]
 
-    def figures(self, split: Split) -> dict[str, Any]:
+    def figures(self, split: Split, forward: Forward | None = None) -> dict[str, Any]:
         from trainkit.tasks import pictures
 
         shape = self.target.shape
         if self.description.source == "curve":
-            answers, y = next(self.answers(split))
+            answers, y = next(self.answers(split, forward))
             return {"fit": pictures.fit_of_curve(answers[0], y[0])}
         if len(shape) in (2, 3) and min(shape[-2:]) > 4:
-            answers, y = next(self.answers(split))
+            answers, y = next(self.answers(split, forward))
             images = {"true": y, "predicted": answers}
             return {
                 "predicted_vs_true": pictures.strips({k: v.view(len(y), -1, *shape[-2:]) for k, v in images.items()})
             }
-        pairs = gathered((torch.stack([a[:, :4], y[:, :4]], 1) for a, y in self.answers(split)), len(split))
+        pairs = gathered((torch.stack([a[:, :4], y[:, :4]], 1) for a, y in self.answers(split, forward)), len(split))
         pairs = pairs[:: max(1, len(pairs) // MOST_DRAWN)]
         return {"predicted_vs_true": pictures.predicted_against_true(pairs[:, 0], pairs[:, 1], self.target.names[:4])}

@@ -154,7 +154,7 @@ class Task(nn.Module):
         """What is done to the targets or the output unasked, for the header."""
         return []
 
-    def figures(self, split: Split) -> dict[str, Any]:
+    def figures(self, split: Split, forward: Forward | None = None) -> dict[str, Any]:
         """By name: a matplotlib Figure, or text."""
         return {}
 
@@ -247,10 +247,9 @@ class Task(nn.Module):
         """Scores a batch whose targets are as the split holds them, and returns the model's output."""
         output = self.output(batch.x, forward)
         tally.add_loss(self.measure(output, self.encode(batch.y).to(self.device)), batch.rows, self.summed)
-        if tally.metrics:
-            for name, metric in tally.metrics.items():
-                form = self.for_binary_metrics if is_binary(metric) else self.for_metrics
-                tally.add_own(name, *form(output.to(self.dtype), batch.y), batch.rows)
+        for name, metric in tally.metrics.items():
+            form = self.for_binary_metrics if is_binary(metric) else self.for_metrics
+            tally.add_own(name, *form(output.to(self.dtype), batch.y), batch.rows)
         if tally.in_full:
             self.count(tally, self.shaped(output, batch.rows).to(self.dtype), batch.y)
         return output
@@ -284,13 +283,18 @@ class Task(nn.Module):
                 attributes["training"] = training
 
     def score(
-        self, batches: Iterable[Batch], split: str, monitor: str = "", ranks: devices.Ranks = devices.Ranks()
+        self,
+        batches: Iterable[Batch],
+        split: str,
+        monitor: str = "",
+        ranks: devices.Ranks = devices.Ranks(),
+        forward: Forward | None = None,
     ) -> dict[str, float]:
         tally = self.new_tally(split, monitor)
         with self.evaluating():
             for batch in batches:
                 if tally.begin(batch):
-                    self.tally(tally, batch)
+                    self.tally(tally, batch, forward)
         return self.result(tally, split, ranks)
 
     def answers(self, split: Split, forward: Forward | None = None) -> Iterator[Pair]:

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from pytorch_lightning.loggers import Logger
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 from tensorboard.summary.writer.record_writer import RecordWriter
@@ -103,7 +104,8 @@ class Board(Logger):
         try:
             # torch prints the error as well as raising it, and warns of all that a trace would get wrong.
             with contextlib.redirect_stdout(io.StringIO()), warnings.catch_warnings(action="ignore"):
-                self.experiment.add_graph(copy.deepcopy(model).eval(), x)
+                # A picture needs no check of the trace, whose imports take half a second.
+                self.experiment.add_graph(torch.jit.trace(copy.deepcopy(model).eval(), x, check_trace=False), x)
         except Exception as error:  # a model that cannot be traced still trains
             return str(error).partition("\n")[0]
         return None

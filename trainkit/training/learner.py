@@ -150,7 +150,8 @@ class Learner(pl.LightningModule):
         recipe = self.recipe
         self._swap_average()
         recipe.ranks.share_buffers(recipe.model)
-        self._consider(recipe.task.score(self.scoring(split), split, recipe.monitor.name, recipe.ranks))
+        batches, forward = self.scoring(split), self.engine.step.forward
+        self._consider(recipe.task.score(batches, split, recipe.monitor.name, recipe.ranks, forward))
         self._swap_average()
 
     def _consider(self, scores: dict[str, float], of_these_weights: bool = True) -> None:

@@ -8,6 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from trainkit.engines import speed
 from trainkit.engines.eager import Engine
+from trainkit.tasks.outputs import Forward
 from trainkit.training import fit
 from trainkit.training.board import Board
 from trainkit.training.callbacks import Around
@@ -36,14 +37,21 @@ class TaskState(State):
         self.engine = speed.engine_for(self.engine.work, self.optimizer, around.reporter.note)
         trainer = fit.make_trainer(self.recipe, [], around, folder)
         fit.run(trainer, self, self.progress.step, Learner(self.recipe, self.engine, self, around))
+        torch.set_num_threads(self.recipe.speed["threads"])  # `evaluate` has these, and must give the same digits
 
     def test(self, board: Board | None, folder: Path) -> dict[str, float]:
         recipe = self.recipe
-        return recipe.task.score(recipe.scoring("test"), "test", ranks=recipe.ranks) if "test" in recipe.splits else {}
+        if "test" not in recipe.splits:
+            return {}
+        return recipe.task.score(recipe.scoring("test"), "test", ranks=recipe.ranks, forward=self._forward("test"))
 
     def figures(self) -> dict[str, Any]:
         name = "val" if "val" in self.recipe.splits else "train"
-        return {f"{name}/{tag}": found for tag, found in self.recipe.task.figures(self.recipe.splits[name]).items()}
+        figures = self.recipe.task.figures(self.recipe.splits[name], self._forward(name))
+        return {f"{name}/{tag}": found for tag, found in figures.items()}
+
+    def _forward(self, split: str) -> Forward:
+        return speed.for_predicting(self.recipe.task, len(self.recipe.splits[split]), self.recipe.fast)
 
     def example(self) -> Any:
         if self.recipe.data.description.inputs.IS_TENSOR:

@@ -5,8 +5,8 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 
+import torch
 from torch import nn
-from torch.nn.parameter import is_lazy
 from torch.optim import Adam, AdamW, Optimizer
 
 from trainkit.engines.eager import Engine
@@ -26,8 +26,8 @@ from trainkit.engines.work import Work
 from trainkit.tasks import Task
 
 # In multiply-adds. In large batches and with no gradients, the kernels save less than in training.
-PREDICTING_FOR_A_COMPILE = 5 * choices.WORK_FOR_A_COMPILE
-PREDICTING_FOR_DYNAMO = 20 * PREDICTING_FOR_A_COMPILE
+PREDICTING_FOR_A_COMPILE = 2 * choices.WORK_FOR_A_COMPILE
+PREDICTING_FOR_DYNAMO = 50 * PREDICTING_FOR_A_COMPILE
 Note = Callable[[str], None]
 
 
@@ -70,6 +70,7 @@ class Prover:
             self.note(f"the step is not compiled, because {reason}")
             return None
         self.note(f"training uses the compiled engine from step {first_step}")
+        torch.set_num_threads(1)  # little is left to torch, whose threads would crawl beside another busy program
         return Compiled(work, optimizer, proved, self.note)
 
     def paths(self, engine: Engine) -> dict[bool, FastForward]:
@@ -96,7 +97,7 @@ class Prover:
 
         if not isinstance(engine, Compiled):
             attempt(True, lambda: paths.fast_forward(task, self.wishes, self.rows, self._training_proof(self.wishes)))
-        if work.validates:
+        if work.validates or isinstance(engine, Compiled):  # with no validation split, it scores the training rows
             with paths.evaluating(task.model):
                 attempt(False, functools.partial(paths.fast_forward, task, self.wishes, task.scoring_rows))
         if isinstance(engine, Compiled):
@@ -118,12 +119,12 @@ class Prover:
 def for_predicting(task: Task, rows: int) -> nn.Module:
     """The model, with the kernels in it if there are enough rows."""
     model = task.model
-    if not choices.is_flat(task) or task.device.type != "cpu" or all(map(is_lazy, model.parameters())):
+    if not choices.is_flat(task) or task.device.type != "cpu":
         return model
     work = rows * multiply_adds(model, task.description.inputs.shape)
     if work < (PREDICTING_FOR_A_COMPILE if is_known(model) else PREDICTING_FOR_DYNAMO):
         return model
     with suppress(Unproved), paths.evaluating(model):
-        if KERNELS in choices.wishes_for(task, task.scoring_rows):
+        if KERNELS in choices.wishes_for(task, task.scoring_rows) or choices.may_be_a_chain(task):
             return Fallback(model, paths.fast_forward(task, [KERNELS], task.scoring_rows))
     return model

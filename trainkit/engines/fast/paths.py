@@ -80,13 +80,14 @@ def proved_forward(
     a resume does not know how many came before it. Each pass adds to `calm` whether it was free of the user's code.
     """
     plain, told = engine.step.forward, set()
+    unwatched = not (engine.work.own_code or engine.work.callbacks)
     undisturbed_in = -1  # an epoch
 
     def forward(x: Tensor) -> Tensor:
         nonlocal undisturbed_in
         training = torch.is_grad_enabled()
         if training in paths and engine.number >= first_step:
-            undisturbed = training and undisturbed_in == engine.epoch
+            undisturbed = undisturbed_in == engine.epoch if training else unwatched
             if training and not undisturbed and epochs_run_no_own_code(engine):
                 undisturbed_in = engine.epoch
             if (output := paths[training](x, undisturbed)) is not None:

@@ -26,7 +26,7 @@ class Table:
     ) -> None:
         """`order` and `draws` start at the block's first sample."""
         values, image = values.of(TYPES[self.dtype]), self.augmented
-        change = image and (lambda n, source, target: _move(f, image, source, draws + n * 3, target))
+        change = (lambda n, source, target: _move(f, image, source, draws + n * 3, target)) if image else None
         rows.gather(f, lambda n: values + order[n] * self.size, count, stage, to, self.size, change)
 
     @routine
