@@ -1,6 +1,7 @@
 import gc
 import os
 import sys
+from pathlib import Path
 
 # Before torch is imported: tests run side by side, and spinning threads would starve each other.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -11,6 +12,9 @@ import torch
 from helpers import GPU
 from hypothesis import HealthCheck, settings
 
+from trainkit.config.compose import Composer
+from trainkit.config.sources import HOME, ROOT_CONFIG
+
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -20,6 +24,12 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def private_user_folders(tmp_path_factory):
     os.environ["TRAINKIT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    # Workers share their machine code, as a user's processes do.
+    shared = (
+        tmp_path_factory.getbasetemp().parent if "PYTEST_XDIST_WORKER" in os.environ else tmp_path_factory.mktemp("all")
+    )
+    (shared / "kernels").mkdir(exist_ok=True)
+    Path(os.environ["TRAINKIT_CACHE"], "kernels").symlink_to(shared / "kernels")
     os.environ["TRAINKIT_STATE"] = str(tmp_path_factory.mktemp("state"))
 
 
@@ -48,6 +58,22 @@ def quick_processes(request, monkeypatch):
     """Imports would be a third of the suite's time. CUDA does not survive a fork, and nor does much of macOS."""
     if sys.platform == "linux" and not torch.cuda.is_available() and not request.node.get_closest_marker("spawns"):
         monkeypatch.setattr("subprocess.Popen", forking.Popen)
+
+
+@pytest.fixture(autouse=True)
+def shipped_groups_once(monkeypatch, composed={}):  # noqa: B006
+    """Hydra takes half of a small run's time. With trainkit's own files alone, its answer is always the same."""
+    original = Composer._groups
+
+    def groups(self, loader, selections, files):
+        own = [folder for folder in (*self.configs, *self.experiments) if folder.is_dir() and folder.parent != HOME]
+        if not (own or files or self.name != ROOT_CONFIG or "hydra" in "".join(selections)):
+            if (key := tuple(selections)) not in composed:
+                composed[key] = original(self, loader, selections, files)
+            return composed[key]
+        return original(self, loader, selections, files)
+
+    monkeypatch.setattr(Composer, "_groups", groups)
 
 
 @pytest.fixture

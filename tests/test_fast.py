@@ -131,7 +131,6 @@ OWN_JOB = ("model=custom", "model._target_=own.Net", "data.size=8", "epochs=1", 
 def kernels_at_once(monkeypatch):
     write("own.py", OWN)
     monkeypatch.setattr(choices, "WORK_FOR_A_COMPILE", 1)
-    monkeypatch.setattr(building, "PREDICTING_FOR_DYNAMO", 1)
 
 
 @needs_kernels
@@ -177,9 +176,8 @@ def test_a_stored_model_predicts_on_the_kernels_without_importing_the_folders_fi
     kernels_at_once, monkeypatch, chains
 ):
     run, x = train(*OWN_JOB), torch.randint(255, (100, 1, 8, 8), dtype=torch.uint8).numpy()
-    with monkeypatch.context() as patch:
-        patch.setattr(building, "PREDICTING_FOR_DYNAMO", 1e30)
-        expected = run.probabilities(x)
+    expected = run.probabilities(x)
+    monkeypatch.setattr(building, "PREDICTING_FOR_DYNAMO", 1)
     write("own.py", "raise SystemExit")
     monkeypatch.syspath_prepend(".")
     chains.clear()

@@ -168,7 +168,7 @@ def history(work, most, prepare=lambda engine: None):
             done = engine.run(stream, min(most, steps - position), at, lambda: False)
             losses += done.losses.tolist()
             ends += [(at.step + after, float(rate), float(norm)) for after, rate, norm in done.points]
-    assert len(notes) == work.fast
+    assert not any("because" in note for note in notes)
     average = engine.average.values if engine.average else {}
     return losses, ends, work.task.model.state_dict(), optimizer.state_dict()["state"], average
 
