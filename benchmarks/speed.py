@@ -38,6 +38,14 @@ def sequential(*convs: tuple[int, int, int], head: tuple[int, ...] = ()) -> list
             "MaxPool2d,kernel_size:2",
         ]
     layers += ["Flatten", *(layer for width in head for layer in (f"Linear,out_features:{width}", "ReLU")), "Linear"]
+    return in_yaml(layers)
+
+
+def dense(width: int, *after: str) -> list[str]:
+    return in_yaml(["Flatten", *[f"Linear,out_features:{width}", *after] * 2, "Linear"])
+
+
+def in_yaml(layers: list[str]) -> list[str]:
     return ["model=sequential", "model.layers=[" + ",".join(f"{{_target_:torch.nn.{layer}}}" for layer in layers) + "]"]
 
 
@@ -64,6 +72,11 @@ def workloads(fashion: list[str]) -> dict[str, tuple[list[str], list[str], dict[
         "curve": (["experiment=slnn_curve"], ["plain", "lightning"], {}),
         "mlp": ([*images, "model=mlp", "epochs=4"], ["jax", "tuned", "plain"], {}),
         "resnet": ([*images, "model=resnet", "epochs=1", "data.val_size=0.85"], ["tuned", "plain"], {}),
+        # Runs that the compiled engine cannot take.
+        "callback": ([*images, "epochs=1", "callbacks=[{_target_:pytorch_lightning.Callback}]"], ["tuned"], {}),
+        "batch-norm": ([*images, "epochs=2", *dense(200, "BatchNorm1d", "ReLU")], ["tuned"], {}),
+        "gelu": ([*images, "epochs=2", *dense(300, "GELU")], ["tuned"], {}),
+        "wide": ([*images, "epochs=1", "data.val_size=0.7", *dense(1500, "ReLU")], ["tuned"], {}),
         "busy": ([*images, "epochs=3"], [], {"threads=1": ["threads=1"]}),
     } | {
         f"dense-{width}-{batch}": (

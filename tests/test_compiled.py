@@ -120,6 +120,7 @@ def test_neither_a_resume_nor_the_calls_length_nor_the_threads_change_a_bit(call
     job = "model=mlp", "model.dropout=0.3", "data.size=8", "epochs=3", "ema=0.9", "data.augment=true", "clip_norm=1"
     whole = assert_resumes(30, *job, "threads=1", "log_every=7")
     monkeypatch.setattr(pace, "CALL", 1e-9)
+    monkeypatch.setattr("trainkit.engines.fast.compiled.stepper.WORK_FOR_A_THREAD", 1)
     calls.clear()
     in_single_steps = train(*job, "threads=3", "log_every=7")
     assert {count for _, count in calls} == {1}

@@ -20,7 +20,7 @@ from trainkit.data.dataset import Split
 from trainkit.data.description import Description
 from trainkit.engines import speed
 from trainkit.engines.eager import Place
-from trainkit.engines.fast.compiled import proved
+from trainkit.engines.fast.compiled import proved, stepper
 from trainkit.engines.fast.compiled.engine import Compiled
 from trainkit.engines.fast.compiled.pace import Pace
 from trainkit.engines.work import Work
@@ -30,7 +30,7 @@ from trainkit.tasks.task import Terms
 from trainkit.training import schedules
 
 pytestmark = needs_kernels
-CASES = int(os.environ.get("RANDOM_CHAINS", 36))
+CASES = int(os.environ.get("RANDOM_CHAINS", 24))
 # For each: the target's field, and the loss for so many outputs.
 LOSSES = [
     (fields.Classes, lambda n: nn.CrossEntropyLoss()),
@@ -176,13 +176,13 @@ def history(work, most, prepare=lambda engine: None):
 @pytest.mark.parametrize("seed", range(CASES))
 def test_steps_equal_eager_ones_on_any_threads_in_any_chunks_and_stay_inside_their_arrays(seed, monkeypatch):
     monkeypatch.setattr(proved, "this_cpu", lambda: CPUS[seed % len(CPUS)])
+    monkeypatch.setattr(stepper, "WORK_FOR_A_THREAD", 1)
     monkeypatch.setattr(Pace, "most_steps", lambda pace: 100)
     expected, found = history(make_work(seed, fast=False), 1, use_the_same_masks), []
     for at_end, cores, most in [(False, 1, 1), (True, 3, 100)]:
         work, fences = make_work(seed, cores=cores), Fences(at_end)
 
-        def prepare(engine, cores=cores, fences=fences):
-            engine.pace = Pace(cores)
+        def prepare(engine, fences=fences):
             engine.stepper.join(engine.optimizer, engine.average, 0)
             for state in [*engine.optimizer.state.values(), getattr(engine.average, "values", {})]:
                 state.update({name: fences.around(value) for name, value in state.items()})

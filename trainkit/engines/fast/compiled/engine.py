@@ -17,8 +17,6 @@ from trainkit.engines.fast.operations import Unproved
 from trainkit.engines.fast.paths import epochs_run_no_own_code
 from trainkit.engines.work import Work
 
-WORK_FOR_A_THREAD = 200_000  # multiply-adds in a step's forward pass. With less, it is not worth a trial.
-
 
 class Compiled(Engine):
     def __init__(self, work: Work, optimizer: Optimizer, proved: ProvedSteps, note: Callable[[str], None]) -> None:
@@ -28,7 +26,7 @@ class Compiled(Engine):
         batches = work.batches
         self.steps_per_chunk = 1 if work.step_by_step else len(batches.steps)
         self.edges = np.array([0, *itertools.accumulate(batches.step_rows)], np.int64)
-        self.pace = Pace(min(max(proved.cost * batches.step_rows[0] // WORK_FOR_A_THREAD, 1), work.cores))
+        self.pace = Pace(self.stepper.threads)
         self.joined_in: int | None = None  # an epoch
         self.calm = self.told = False
         self.usual = self.last = False  # whether the proof holds on an epoch's usual steps, and on its last

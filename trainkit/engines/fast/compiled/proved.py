@@ -17,7 +17,6 @@ from trainkit.engines.fast.links import Finder
 from trainkit.engines.fast.native.cpu import this_cpu
 from trainkit.engines.fast.operations import Unproved, dropped_share
 from trainkit.engines.fast.proof import REORDERED, Proof, close, refusals, runnable, trial
-from trainkit.engines.fast.survey import multiply_adds
 from trainkit.engines.step import Step
 from trainkit.engines.work import Work
 
@@ -38,7 +37,6 @@ class ProvedSteps:
                 raise Unproved("it uses its input as a weight")
             arguments = [finder.inputs.get(each, each) for each in found.arguments]
             self.stepper = Stepper(work, optimizer, cpu, found.layers, arguments)
-            self.cost = multiply_adds(work.task.model, x.shape[1:])
             self._check(optimizer, finder.graph)
         # The first step has the usual batches, and the last may have others. Guards read no values.
         ends = work.batches.steps[0], work.batches.steps[-1]

@@ -16,15 +16,17 @@ from trainkit.engines.fast.compiled.feed import Feed
 from trainkit.engines.fast.compiled.parts import loss_of, rule_of, second_class
 from trainkit.engines.fast.native import program, steps
 from trainkit.engines.fast.native.chain import Chain, form_for
-from trainkit.engines.fast.native.cpu import Cpu
+from trainkit.engines.fast.native.cpu import Cpu, Form
 from trainkit.engines.fast.native.layers import CountedDropout, Dropout, Layer
 from trainkit.engines.fast.native.program import Program
+from trainkit.engines.fast.native.spans import SLOTS
 from trainkit.engines.fast.native.steps import Steps
-from trainkit.engines.fast.native.updates import SLOTS
 from trainkit.engines.fast.operations import Unproved
 from trainkit.engines.fast.proof import has_hook
+from trainkit.engines.fast.survey import multiply_adds
 from trainkit.engines.work import Work
 
+WORK_FOR_A_THREAD = 200_000  # multiply-adds in a round's forward pass. With less, it is not worth a trial.
 MOST_STEPS = 4096  # in a call
 # A round has as many rows as keep a linear layer's inputs in a second-level cache, within these bounds.
 ROUND_VALUES, FEWEST_ROWS, MOST_ROWS = 1 << 16, 64, 256
@@ -40,7 +42,11 @@ class Stepper:
         counted = (CountedDropout(layer.ins) if type(layer) is Dropout else layer for layer in layers)
         layers = (*self.feed.layers, *counted, *second_class(task, layers[-1].outs))
         rows = max(work.batches.step_rows)
-        form = form_for(cpu, task.dtype, layers, rows, work.cores)
+        widest = max(layer.ins for layer in layers if layer.gradients)
+        round_ = min(max(ROUND_VALUES // widest // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS, rows)
+        worth = multiply_adds(task.model, task.description.inputs.shape) * round_ // WORK_FOR_A_THREAD
+        self.threads = max(min(worth, max(round_ // Form(cpu, task.dtype).lanes, 2), work.cores), 1)  # at most
+        form = form_for(cpu, task.dtype, layers, round_, self.threads)
         chain = Chain(form, layers, 0)
         self.tensors = [*self.feed.tensors, *arguments]
         trained = [each.layer for each in chain.parameters if self.tensors[each.tensor].requires_grad]
@@ -53,15 +59,13 @@ class Stepper:
         self.plan = Steps(chain, self.feed.x, self.feed.y, loss, rule, count, bool(work.ema))
         self.program = Program(self.plan, "train", form)
 
-        widest = max(layer.ins for layer in layers if layer.gradients)
-        self.round = min(max(ROUND_VALUES // widest // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS)
-        areas = chain.allocate(kept=work.cores, scratch=work.cores, shared=chain.blocks(min(rows, self.round)))
+        areas = chain.allocate(kept=self.threads, scratch=self.threads, shared=chain.blocks(round_))
         self.losses, self.norms = (program.allocate((MOST_STEPS,), torch.float64) for _ in range(2))
         self.squares = program.allocate((self.plan.first_spans[-1],), torch.float64)
         self.gradients = [program.allocate((each.gradient.size,), task.dtype) for each in chain.parameters]
         bounds = (math.inf if bound is None else bound for bound in (work.clip_norm, work.clip_value))
         self.program.give(**areas, losses=self.losses, norms=self.norms, squares=self.squares)
-        self.program.give(round=self.round, summed=int(task.summed))
+        self.program.give(round=round_, summed=int(task.summed))
         self.program.give(constants=np.array([*bounds, work.ema or 0], np.float64), seed=work.seed % 2**32)
 
     def join(self, optimizer: Optimizer, average: Average | None, number: int, drops: bool = True) -> None:
@@ -79,14 +83,14 @@ class Stepper:
         if any(map(has_hook, weights)) or not trained <= groups.keys() or not all(t.is_contiguous() for t in tensors):
             raise Unproved("a parameter has a hook, another layout, or no optimizer")
         averages = {weight: average.values[name] for name, weight in average.live().items()} if average else {}
-        table: list[Any] = [0] * (SLOTS.size * len(weights))
-        for place, weight in enumerate(weights):
+        table: list[Any] = [0] * (SLOTS * len(weights))
+        for place, (weight, parameter) in enumerate(zip(weights, plan.chain.parameters)):
             if weight.requires_grad:
                 state = optimizer.state[weight] if plan.rule.moments else {}
                 moments, count = self._state(state, weight, number)
-                row = [1, groups[weight], number - count, state.get("step"), self.gradients[place]]
-                row += [averages.get(weight), *moments]
-                table[place * SLOTS.size : place * SLOTS.size + len(row)] = row
+                row: list[Any] = [weight.numel(), parameter.gradient.span(plan.chain.form), plan.first_spans[place]]
+                row += [groups[weight], number - count, state.get("step"), self.gradients[place], averages.get(weight)]
+                table[place * SLOTS : place * SLOTS + len(row) + 1 + len(moments)] = *row, weight, *moments
         # `detach` holds on to the memory itself, whatever becomes of a parameter's `data`.
         given = [np.array([each * drops]) if type(each) is float else each.detach() for each in self.tensors]
         self.squares.zero_()
@@ -112,4 +116,4 @@ class Stepper:
         """
         self.feed.at(self.program, position, len(settings))
         self.program.give(number=number, settings=settings, every=every)
-        self.program(min(threads, self.work.cores))
+        self.program(min(threads, self.threads))

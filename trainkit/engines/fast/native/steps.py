@@ -13,8 +13,8 @@ from dataclasses import dataclass
 
 import torch
 
-from trainkit.engines.fast.native import maths, updates
-from trainkit.engines.fast.native.chain import OF_A_CHAIN, Chain, Parameter, Writer
+from trainkit.engines.fast.native import maths, spans
+from trainkit.engines.fast.native.chain import OF_A_CHAIN, Chain, Writer
 from trainkit.engines.fast.native.codegen import Function
 from trainkit.engines.fast.native.gradients import add_lanes
 from trainkit.engines.fast.native.inputs import Table
@@ -23,8 +23,8 @@ from trainkit.engines.fast.native.library import routine
 from trainkit.engines.fast.native.losses import Loss, Scored, Settings
 from trainkit.engines.fast.native.optimizers import Rule
 from trainkit.engines.fast.native.program import Team
-from trainkit.engines.fast.native.updates import SLOTS
-from trainkit.engines.fast.native.values import DOUBLE, INT, TYPES, WORD, Array, Index, Value
+from trainkit.engines.fast.native.spans import SLOTS, Slot, Span
+from trainkit.engines.fast.native.values import DOUBLE, INT, TYPES, WORD, Index, Value
 
 CLIP_NORM, CLIP_VALUE, DECAY = range(3)  # in `constants`. Infinity turns a clip off.
 
@@ -51,22 +51,24 @@ class Steps:
     @functools.cached_property
     def first_spans(self) -> list[int]:
         """Of each parameter, among all spans. The last is their number."""
-        spans = (parameter.gradient.spans(self.chain.form) for parameter in self.chain.parameters)
-        return [0, *itertools.accumulate(spans)]
+        return [0, *itertools.accumulate(each.gradient.spans(self.chain.form) for each in self.chain.parameters)]
 
     def train(self, f: Function, team: Team) -> None:
         f.loop(team.integer("steps"), lambda index: Step(self, f, team, index).write())
-        for place in range(len(self.chain.parameters) * self.rule.COUNTS):
-            slots = team.array("parameters", INT) + place * SLOTS.size
-            with f.when(team.number.equals(0) & (slots[SLOTS.trained] > 0)):
-                count = team.integer("number") + team.integer("steps") - slots[SLOTS.behind]
-                slots.array(SLOTS.steps, TYPES[torch.float32])[0] = count.to(TYPES[torch.float32])
+
+        def count_steps(place: Index) -> None:
+            slots, single = team.array("parameters", INT) + place * SLOTS, TYPES[torch.float32]
+            with f.when(team.number.equals(0) & (slots[Slot.STEPS] > 0)):
+                count = team.integer("number") + team.integer("steps") - slots[Slot.BEHIND]
+                slots.array(Slot.STEPS, single)[0] = count.to(single)
+
+        f.loop(len(self.chain.parameters), count_steps)
 
 
 def room(chain: Chain, y: Table) -> int:
     """The scratch that a step needs beside its chain's: for a block's targets, or a span."""
-    spans = (parameter.gradient.span(chain.form) for parameter in chain.parameters)
-    return max(y.size, math.ceil(max(spans) / chain.form.lanes))
+    longest = max(parameter.gradient.span(chain.form) for parameter in chain.parameters)
+    return max(y.size, math.ceil(longest / chain.form.lanes))
 
 
 class Step:
@@ -81,6 +83,7 @@ class Step:
         every = team.integer("every")
         self.is_reported = (self.number + 1).equals((self.number + 1) // every * every)
         self.first = Writer(self.chain, f, team, f.index(0), team.number)
+        self.share: Value | None = None
         if plan.averages:  # as `Average` has it
             decay = self.constants[DECAY]
             self.share = ((1 - decay) / (1 - decay.intrinsic("pow", (self.number + 1).to(DOUBLE)))).to(f.real)
@@ -113,7 +116,7 @@ class Step:
                 team.array("norms", DOUBLE)[self.index] = norm
             with f.when(self.clips):
                 scale = (self.constants[CLIP_NORM] / (norm + 1e-6)).at_most(1).to(f.real)
-                self._each_span(lambda span: span.apply(span.whole, scale))
+                self._each_span(lambda span: spans.apply(f, self.plan.rule, span, scale, self.share))
                 team.wait()
 
     def _block(self, start: Index, rows: Index, factor: Value, number: Index) -> None:
@@ -131,33 +134,43 @@ class Step:
         at["loss"][0] = filled.where(at["loss"][0], 0)
         at.backward(block)
 
-    def _each_span(self, body: Callable[["Span"], None]) -> None:
-        f, team, plan = self.f, self.team, self.plan
-        factors = f.local(f.real, plan.rule.FACTORS)
-        for place, parameter in enumerate(self.chain.parameters):
-            slots = team.array("parameters", INT) + place * SLOTS.size
-            with f.when(slots[SLOTS.trained] > 0):
-                row = self.index * team.integer("groups") + slots[SLOTS.group]
-                settings = team.array("settings", DOUBLE) + row * plan.settings
-                count = (self.number + 1 - slots[SLOTS.behind]).to(DOUBLE)
-                updates.prepare(f, plan.rule, tuple(settings[each] for each in range(plan.settings)), count, factors)
-                span = functools.partial(Span, self, parameter, plan.first_spans[place], slots, factors)
-                team.share(parameter.gradient.spans(f.form), lambda number, span=span: body(span(number)))  # type: ignore[misc]
+    def _each_span(self, body: Callable[[Span], None]) -> None:
+        f, team, plan, factors = self.f, self.team, self.plan, self.f.local(self.f.real, self.plan.rule.FACTORS)
 
-    def _sum(self, rows: Index, is_first: Value, is_last: Value, ahead: "Ahead", span: "Span") -> None:
+        def parameter(place: Index) -> None:
+            slots = team.array("parameters", INT) + place * SLOTS
+            size, most = slots[Slot.SIZE], slots[Slot.SPAN]
+
+            def span(number: Index) -> None:
+                first = number * most
+                arrays = range(Slot.GRADIENT, Slot.WEIGHTS + 1 + len(plan.rule.moments))
+                gradient, average, *state = (slots.array(slot, f.real) + first for slot in arrays)
+                squares = team.array("squares", DOUBLE) + (slots[Slot.FIRST_SPAN] + number)
+                body(Span(place, first, (size - first).at_most(most), gradient, (*state,), average, factors, squares))
+
+            with f.when(size > 0):
+                row = self.index * team.integer("groups") + slots[Slot.GROUP]
+                settings = team.array("settings", DOUBLE) + row * plan.settings
+                count = (self.number + 1 - slots[Slot.BEHIND]).to(DOUBLE)
+                spans.prepare(f, plan.rule, tuple(settings[each] for each in range(plan.settings)), count, factors)
+                team.share((size + most - 1) // most, span)
+
+        f.loop(len(self.chain.parameters), parameter)
+
+    def _sum(self, rows: Index, is_first: Value, is_last: Value, ahead: "Ahead", span: Span) -> None:
+        f, passing, bound = self.f, self.first["extra"].scalars(), self.constants[CLIP_VALUE].to(self.f.real)
+        span = span._replace(gradient=span.gradient.unless(is_first & is_last & ~self.clips, passing))
         ahead.fetch_some()
-        f, passing = self.f, self.first["extra"].scalars()
-        gradient = span.whole.unless(is_first & is_last & ~self.clips, passing)
-        left = self.first.left(span.parameter, rows)._replace(soon=span.state)
-        span.parameter.gradient.sum(f, left, span.first, span.count, passing.unless(is_first, gradient))
+        for place, parameter in enumerate(self.chain.parameters):
+            with f.when(span.place.equals(place)):
+                left = self.first.left(parameter, rows)._replace(soon=span.state)
+                parameter.gradient.sum(f, left, span.first, span.size, passing.unless(is_first, span.gradient))
         with f.when(~is_first):
-            updates.add(f, passing, gradient, span.count)
-        with f.when(is_last):
-            bound = self.constants[CLIP_VALUE]
-            with f.when(self.clips | (bound < math.inf) | self.is_reported):
-                updates.measure(f, gradient, span.count, bound.to(f.real), span.squares)
-            with f.when(~self.clips):
-                span.apply(gradient, bound.to(f.real).like(1))
+            spans.add(f, passing, span.gradient, span.size)
+        with f.when(is_last & (self.clips | (bound < math.inf) | self.is_reported)):
+            spans.measure(f, span, bound)
+        with f.when(is_last & ~self.clips):
+            spans.apply(f, self.plan.rule, span, bound.like(1), self.share)
 
 
 class Ahead:
@@ -178,26 +191,6 @@ class Ahead:
         count, self.next[0] = (self.stop - first).at_most(self.some), first + self.some
         for table, name in ((step.plan.x, "x"), (step.plan.y, "y")):
             table.fetch_early(step.f, step.team.array(name, INT), step.order + first, count)
-
-
-class Span:
-    def __init__(
-        self, step: Step, parameter: Parameter, before: int, slots: Array, factors: Array, number: Index
-    ) -> None:
-        self.step, self.parameter, self.slots, self.factors = step, parameter, slots, factors
-        size = parameter.gradient.span(step.f.form)
-        self.first, self.count = number * size, (parameter.gradient.size - number * size).at_most(size)
-        self.whole, self.squares = self._in(SLOTS.gradient), step.team.array("squares", DOUBLE) + (number + before)
-        weights = step.team.array("tensors", INT).array(parameter.tensor, step.f.real) + self.first
-        self.state = weights, *(self._in(SLOTS.moments + place) for place in range(len(step.plan.rule.moments)))
-
-    def _in(self, slot: int) -> Array:
-        return self.slots.array(slot, self.step.f.real) + self.first
-
-    def apply(self, gradient: Array, scale: Value) -> None:
-        step = self.step
-        average = (self._in(SLOTS.average), step.share) if step.plan.averages else None
-        updates.apply(step.f, step.plan.rule, self.factors, gradient, scale, self.state, average, self.count)
 
 
 @routine
