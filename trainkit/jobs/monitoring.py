@@ -20,8 +20,8 @@ def for_task(config: Config, recipe: TaskRecipe) -> Monitor:
         )
         name = f"val/{task.usual_monitor(recipe.splits['train'], weighted)}"
     split, _, metric = (name := name or "train/loss").partition("/")
-    if split not in ("train", "val") or metric not in (known := [*task.metric_names(), *task.terms.metrics]):
-        known = [f"val/{each}" for each in (*task.metric_names(), *task.terms.metrics)]
+    if split not in ("train", "val") or metric not in task.reported():
+        known = [f"val/{each}" for each in task.reported()]
         raise Mistake(f"monitor={name} does not suit this run, whose metrics are {listing(known)}.")
     if split not in recipe.splits:
         raise Mistake(f"monitor={name} needs a validation split, and this data has none. Use monitor=train/{metric}.")

@@ -132,7 +132,7 @@ def _try_out(config: Config, recipe: TaskRecipe, record: Values) -> TaskRecipe:
         if recipe.trainer:
             fit.make_trainer(recipe, [])
             problems += fit.check_limits(recipe)
-    scores = [*recipe.task.metric_names(), *recipe.task.terms.metrics]
+    scores = recipe.task.reported()
     problems += stock.check_monitors(
         recipe.callbacks, [f"{split}/{name}" for split in ("val", "train") for name in scores]
     )

@@ -173,6 +173,10 @@ class Task(nn.Module):
             return replace(description, output=UNKNOWN if own_loss and not one_number else SCORES)
         return replace(found, output=PROBABILITIES if ends_in_sigmoid(output) else SCORES)
 
+    def reported(self) -> list[str]:
+        """The names of its scores, and of the user's."""
+        return [*self.metric_names(), *self.terms.metrics]
+
     def trained(self) -> dict[str, nn.Parameter]:
         """The model's parameters and those of the loss. A tied one is there under each of its names."""
         named = self.learned.named_parameters(remove_duplicate=False)

@@ -140,28 +140,18 @@ def _for_scoring(recipe: ModuleRecipe) -> list[pl.Callback]:
 @dataclass
 class Tried:
     logged: dict[str, float]
-    loss: float | None
     steps_per_epoch: float  # as trainer.max_steps counts them
 
 
 def try_out(recipe: ModuleRecipe) -> Tried:
     """Trains and validates one batch, in a folder that is thrown away. The recipe is of no use afterwards."""
-    seen: dict[str, Any] = {}
 
     class Once(pl.Callback):
-        def on_train_batch_end(self, trainer: pl.Trainer, module: Any, outputs: Any, *_: Any) -> None:
-            seen["loss"] = (
-                float(outputs["loss"].detach()) if isinstance(outputs, Mapping) and "loss" in outputs else None
-            )
+        def on_train_batch_end(self, trainer: pl.Trainer, *_: Any) -> None:
             trainer.should_stop = True
 
-    once: dict[str, Any] = {
-        "limit_val_batches": 1,
-        "check_val_every_n_epoch": 1,
-        "num_sanity_val_steps": 0,
-        "profiler": None,
-    }
-    once |= {"min_epochs": None, "min_steps": None, "enable_progress_bar": False}
+    once: dict[str, Any] = {"limit_val_batches": 1, "check_val_every_n_epoch": 1, "num_sanity_val_steps": 0}
+    once |= {"profiler": None, "min_epochs": None, "min_steps": None, "enable_progress_bar": False}
     if recipe.trainer.get("limit_val_batches") == 0:
         del once["limit_val_batches"]
     if isinstance(recipe.trainer.get("val_check_interval"), int):
@@ -174,4 +164,4 @@ def try_out(recipe: ModuleRecipe) -> Tried:
         plain(dump(trainer))
         board.file.close()
     steps = trainer.num_training_batches / trainer.accumulate_grad_batches * max(trainer.global_step, 1)
-    return Tried(logged(trainer), seen.get("loss"), steps if steps == math.inf else math.ceil(steps))
+    return Tried(logged(trainer), steps if steps == math.inf else math.ceil(steps))
