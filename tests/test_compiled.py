@@ -43,7 +43,9 @@ OWN = """
     class Meddling(torch.optim.lr_scheduler.LRScheduler):
         def get_lr(self):
             SCALE[0] = 2 if 5 <= self.last_epoch < 9 else 1
-            return [rate * (0.5 + torch.rand(()).item()) for rate in self.base_lrs]
+            gradient = self.optimizer.param_groups[0]["params"][0].grad
+            size = 1 if gradient is None else gradient.norm().item()
+            return [rate * (size + torch.rand(()).item()) for rate in self.base_lrs]
 """
 OWN_JOB = ("model=custom", "model._target_=own.Net", "data.size=8", "epochs=1", "optim=sgd", "loss=nll")
 
@@ -99,6 +101,16 @@ def test_a_run_logs_scores_and_keeps_what_an_eager_one_does(calls, more):
     assert sum(count for _, count in calls) == run.metrics["step"]
 
 
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_a_schedule_may_take_the_momentum_to_zero(calls, momentum):
+    job = *TINY, "epochs=1", "precision=64", "optim=sgd", f"optim.momentum={momentum}", "schedule=custom"
+    job += ("schedule._target_=torch.optim.lr_scheduler.CyclicLR", "++schedule.interval=step", "schedule.base_lr=0.01")
+    job += ("schedule.max_lr=0.1", "schedule.base_momentum=0.0", "schedule.step_size_up=4")
+    assert_as_eager(*job, tolerance=1e-7)
+    assert sum(count for _, count in calls) == (20 if momentum else 3)
+    assert_resumes(4, *job)
+
+
 def test_a_table_with_gaps_trains_as_it_does_eagerly(calls):
     customers().assign(age=lambda t: t.age.where(t.index % 7 > 0)).to_csv("t.csv", index=False)
     assert_as_eager("data=table", "data.path=t.csv", "data.target=spend", "epochs=3", "optim=sgd", "model.dropout=0")
@@ -144,7 +156,7 @@ def test_a_users_class_is_compiled_but_for_a_last_batch_that_its_proof_does_not_
 
 
 def test_a_users_schedule_is_followed_step_by_step_with_all_that_it_changes(calls):
-    job = *OWN_JOB, "schedule=custom", "schedule._target_=own.Meddling", "++schedule.interval=step"
+    job = *OWN_JOB, "schedule=custom", "schedule._target_=own.Meddling", "++schedule.interval=step", "clip_norm=0.5"
     run = assert_as_eager(*job)
     assert calls == [(step, 1) for step in range(23) if not 5 <= step < 9]
     assert log(run).count("is not compiled") == 1 and "step 5, and any later one" in log(run)

@@ -48,7 +48,7 @@ LOSSES = [
 # A large eps keeps rounding from deciding the sign of a step.
 OPTIMIZERS = [
     functools.partial(optim.Adam, lr=0.01, eps=1e-3),
-    functools.partial(optim.SGD, lr=0.01, momentum=0.9, dampening=0.3, weight_decay=0.1),
+    functools.partial(optim.SGD, lr=0.01, momentum=0.9, weight_decay=0.1),
     functools.partial(optim.AdamW, lr=0.01, eps=1e-3, weight_decay=0.3, amsgrad=True),
     functools.partial(optim.SGD, lr=0.01, momentum=0.8, nesterov=True),
     functools.partial(optim.Adam, lr=0.01, eps=1e-3, betas=(0.5, 0.9), weight_decay=0.1, maximize=True),

@@ -77,6 +77,8 @@ PROVED = [
     "h = h * SCALE * self.helper.value / x.shape[0]",
     "skip = h\nh = self.a(h)\nh += skip",
     "self.steps.add_(1)\nh = h * self.steps.clone()",
+    "h = h + (h @ h.T).unsqueeze(-1).tanh().flatten(1).mean(1, keepdim=True)",
+    "h = h.view(-1, 4, 4).permute(2, 0, 1).contiguous().relu().permute(1, 2, 0).reshape(-1, 16)",
     "import math\nh = h * math.sqrt(2)",
 ]
 REFUSED = {
@@ -299,6 +301,10 @@ def test_a_reshape_joins_a_chain_if_it_keeps_the_rows_apart(reshape, joined):
     graph, found = patterns.with_kernels(proof, this_cpu(), 64)
     assert len(found) == 2 - joined
     proof.check(graph, "the kernels")
+
+
+def test_a_reshape_whose_rows_are_not_the_batch_is_left_as_it_is():
+    assert trains_alike(lambda: build(*PROVED[-3:-1])) == [True] * 4
 
 
 def test_built_in_models_are_proved_without_dynamo(monkeypatch):

@@ -33,6 +33,8 @@ class Fused:
         return chain
 
     def __call__(self, x: Tensor, *arguments: Any) -> Tensor:
+        if x.numel() != len(x) * self.layers[0].ins:
+            raise RuntimeError(f"kernels for rows of {self.layers[0].ins} values were given {tuple(x.shape)}")
         # Drawn as torch's dropout draws them, so that the same values are dropped.
         tensors = [
             x.new_empty(len(x), size).bernoulli_(1 - each).div_(1 - each) if type(each) is float else each.contiguous()

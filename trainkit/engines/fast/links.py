@@ -56,6 +56,9 @@ class Finder:
         self.graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
         self.graph.output(self.graph.graph_copy(proof.graph, copies))
         self.layouts = {copies[node]: each for node, each in proof.layouts(proof.graph).items() if node in copies}
+        # A layer's sizes are constants of its code, so it may only touch tensors that vary in their first axis alone.
+        self.others = {copies[node]: each.shape for node, each in proof.other_layouts().items() if node in copies}
+        self.steady = {node for node, each in self.layouts.items() if each.shape[1:] == self.others[node][1:]}
         self.inputs = dict(zip(self.graph.find_nodes(op="placeholder"), proof.examples))
         self.reshapes = set(filter(self._keeps_rows, self.graph.nodes))
         for node in self.reshapes:
@@ -81,12 +84,15 @@ class Finder:
         kinds: list[Callable[[fx.Node], Link | None]] = [self._embedding, self._conv, self._linear, self._simple]
         taken: list[fx.Node] = []
         for node in self.graph.nodes:
-            if node not in taken and node in self.layouts and node.args and node.args[0] in self.layouts:
+            if node not in taken and node in self.steady and self._starts_steadily(node):
                 link = next(filter(None, (kind(node) for kind in kinds)), None)
                 ends = [self.layouts[each] for each in (link.source, link.nodes[-1])] if link else []
                 if link and ends[0].dtype == ends[1].dtype in (torch.float32, torch.float64) and ends[0].shape:
                     taken = link.nodes
                     yield link
+
+    def _starts_steadily(self, node: fx.Node) -> bool:
+        return bool(node.args) and isinstance(node.args[0], fx.Node) and node.args[0] in self.steady
 
     def _shape(self, node: fx.Node) -> tuple[int, ...]:
         """Of one row of its first argument."""
@@ -96,7 +102,10 @@ class Finder:
         """However many there are."""
         if name_of(node) not in RESHAPES or node.kwargs.keys() & {"shape", "size", "memory_format"}:
             return False
-        before, after = self.layouts[node.all_input_nodes[0]], self.layouts[node]
+        source = node.all_input_nodes[0]
+        if not {source, node} <= self.steady or self.others[source][:1] != self.others[node][:1]:
+            return False
+        before, after = self.layouts[source], self.layouts[node]
         if not after.shape or (before.shape[:1], before.dtype) != (after.shape[:1], after.dtype):
             return False
         if name_of(node) not in ("view", "reshape"):

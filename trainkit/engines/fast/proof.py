@@ -6,7 +6,7 @@ moves a weight, a buffer or a generator, and no code of the user's runs before i
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -69,7 +69,7 @@ class Proof:
         with refusals(), torch.autocast(self.arguments[0].device.type, enabled=False):
             _compare(name, self._results_of(rewritten), self._results_of(self.graph), *REORDERED)
 
-    def layouts(self, graph: fx.Graph) -> dict[fx.Node, Layout]:
+    def layouts(self, graph: fx.Graph, inputs: Sequence[Any] | None = None) -> dict[fx.Node, Layout]:
         """Of each node's tensor, in one pass."""
         found = {}
 
@@ -82,8 +82,18 @@ class Proof:
                 return value
 
         with refusals(), trial(self.tensors, self.arguments[0].device):
-            Watching(nn.Module(), graph=graph).run(*self.examples)
+            Watching(nn.Module(), graph=graph).run(*inputs or self.examples)
         return found
+
+    def other_layouts(self) -> dict[fx.Node, Layout]:
+        """Of the graph on another number of rows, if the proof holds for any."""
+        (x,) = self.arguments
+        for rows in (rows for rows in (3, len(x) + 1, len(x) - 1, 2 * len(x)) if rows not in (0, len(x))):
+            other = x.detach()[[0] * rows].requires_grad_(x.requires_grad)
+            with suppress(Unproved):
+                if (inputs := self.inputs(other)) is not None:
+                    return self.layouts(self.graph, inputs)
+        return self.layouts(self.graph)
 
     def _capture(self) -> tuple[fx.Graph, known.Fetch]:
         function, device = self.function, self.arguments[0].device

@@ -45,14 +45,16 @@ class Compiled(Engine):
             return self._run_eagerly(at, pause)
         count = int(min(count, pace.most_steps(), stepper.feed.most_steps(), MOST_STEPS))
         stepper.feed.turn_to(stepper.program, at.epoch, self.edges, spare_core=pace.best < self.work.cores)
-        self.epoch, self.number = at.epoch, at.step + count
         settings, began = self._settings(count), time.perf_counter()
+        cut_short, count = len(settings) < count, len(settings)
+        self.epoch, self.number = at.epoch, at.step + count
         stepper.run(at.position, at.step, settings, pace.threads, self.every)
         rows = self.edges[at.position + count] - self.edges[at.position]
         pace.note(float(rows / self.edges[1]), time.perf_counter() - began)
         if self.work.own_code:
             self.seed(self.number - 1)
-        if self.schedule:
+            stepper.show_gradients(count - 1)
+        if self.schedule and not cut_short:
             self.schedule.step()
         places = range(self.every - 1 - at.step % self.every, count, self.every)
         return Done(stepper.losses[:count], [], [Point(n + 1, settings[n, 0, 0], self.norms[n]) for n in places])
@@ -62,7 +64,8 @@ class Compiled(Engine):
         if at.step < self.first_step:
             return 0
         own, last = self.work.own_code, len(self.work.batches.steps) - 1
-        if self.joined_in is None or (own and not (self.calm and self.joined_in == at.epoch)):
+        disturbed = own and not (self.calm and self.joined_in == at.epoch)
+        if self.joined_in is None or disturbed or not self._has_its_rule():
             self.calm = not own or epochs_run_no_own_code(self)
             try:
                 self.usual, self.last = self.proved.holds()
@@ -83,8 +86,13 @@ class Compiled(Engine):
         self.eager, self.joined_in = ((at.epoch, at.position + 1), self.eager[1]), None
         return super().run(self.eager[1], 1, at, pause)
 
+    def _has_its_rule(self) -> bool:
+        """A schedule that takes SGD's momentum to 0, or from it, makes it another optimizer."""
+        rule = self.stepper.plan.rule
+        return all(rule.of(group) == rule for group in self.optimizer.param_groups)
+
     def _settings(self, count: int) -> np.ndarray:
-        """Of the optimizer, for each step. The schedule is left at the last of them."""
+        """Of the optimizer, for each step. The schedule is left at the last; or, if there are fewer, just after it."""
         rule, groups, schedule = self.stepper.plan.rule, self.optimizer.param_groups, self.schedule
         table = np.empty((count, len(groups), self.stepper.plan.settings))
         table[:] = [rule.settings(group) for group in groups]
@@ -96,5 +104,7 @@ class Compiled(Engine):
         elif schedule:
             for step in range(1, count):
                 schedule.step()
+                if not self._has_its_rule():
+                    return table[:step]
                 table[step] = [rule.settings(group) for group in groups]
         return table

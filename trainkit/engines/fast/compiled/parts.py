@@ -56,6 +56,6 @@ def second_class(task: Task, outs: int) -> tuple[Layer, ...]:
 def rule_of(optimizer: Optimizer) -> optimizers.Rule:
     groups = optimizer.param_groups
     rules = {RULES[type(optimizer)].of(group) for group in groups} if type(optimizer) in RULES else set()
-    if len(rules) != 1 or any(group.get("differentiable") for group in groups):
-        raise Unproved("the optimizer is not one kind of Adam or SGD for all parameters")
+    if len(rules) != 1 or any(group.get("differentiable") or group.get("dampening") for group in groups):
+        raise Unproved("the optimizer is not one kind of Adam, or of SGD with no dampening, for all parameters")
     return rules.pop()

@@ -20,7 +20,8 @@ from trainkit.engines.fast.proof import REORDERED, Proof, close, refusals, runna
 from trainkit.engines.step import Step
 from trainkit.engines.work import Work
 
-FEW_ROWS, RATE = 20, 0.1  # for a step to try
+FEW_ROWS = 21
+TRIED = {"lr": 0.1, "eps": 1e-3}  # With a small eps, Adam makes a whole step of a gradient that is all rounding.
 
 
 class ProvedSteps:
@@ -81,7 +82,7 @@ class ProvedSteps:
         results = []
         for take in (native, eager):
             with trial(proof.tensors, work.task.device):
-                twin = work.make_optimizer([group | {"lr": RATE} for group in optimizer.param_groups])
+                twin = work.make_optimizer([group | TRIED for group in optimizer.param_groups])
                 before = [tensor.detach().clone() for tensor in proof.tensors]
                 loss, norm = take(twin, Average(work.task.learned, work.ema) if work.ema else None)
                 moves = [tensor.detach() - old for tensor, old in zip(proof.tensors, before)]

@@ -54,6 +54,11 @@ class Stepper:
             raise Unproved("none of its layers is trained")
         chain = replace(chain, back_to=trained[0])
         chain = replace(chain, extra=steps.room(chain, self.feed.y))
+        self.weights = [self.tensors[each.tensor] for each in chain.parameters]
+        self.trained = {weight for weight in self.weights if weight.requires_grad}
+        layers_memory = [each.untyped_storage().data_ptr() for each in arguments if isinstance(each, Tensor)]
+        if len(set(layers_memory)) < len(layers_memory):
+            raise Unproved("a layer is used twice, or shares its weights")
         rule, loss = rule_of(optimizer), loss_of(task, layers[-1].outs, self.feed.y)[0]
         count = len(rule.settings(optimizer.param_groups[0]))
         self.plan = Steps(chain, self.feed.x, self.feed.y, loss, rule, count, bool(work.ema))
@@ -65,7 +70,7 @@ class Stepper:
         self.gradients = [program.allocate((each.gradient.size,), task.dtype) for each in chain.parameters]
         bounds = (math.inf if bound is None else bound for bound in (work.clip_norm, work.clip_value))
         self.program.give(**areas, losses=self.losses, norms=self.norms, squares=self.squares)
-        self.program.give(round=round_, summed=int(task.summed))
+        self.program.give(round=round_, summed=int(task.summed), shows=int(work.own_code))
         self.program.give(constants=np.array([*bounds, work.ema or 0], np.float64), seed=work.seed % 2**32)
 
     def join(self, optimizer: Optimizer, average: Average | None, number: int, drops: bool = True) -> None:
@@ -76,10 +81,9 @@ class Stepper:
             raise Unproved("the loss or the optimizer is not as it was")
         groups = {p: place for place, group in enumerate(optimizer.param_groups) for p in group["params"]}
         tensors = [each for each in self.tensors if isinstance(each, Tensor)]
-        weights = [self.tensors[each.tensor] for each in plan.chain.parameters]
-        trained = {each for each in weights if each.requires_grad}
-        if len(set(weights)) < len(weights) or any(each.requires_grad and each not in trained for each in tensors):
-            raise Unproved("a layer is used twice, or what is trained has changed")
+        weights, trained = self.weights, self.trained
+        if {each for each in tensors if each.requires_grad} != trained:
+            raise Unproved("what is trained has changed")
         if any(map(has_hook, weights)) or not trained <= groups.keys() or not all(t.is_contiguous() for t in tensors):
             raise Unproved("a parameter has a hook, another layout, or no optimizer")
         averages = {weight: average.values[name] for name, weight in average.live().items()} if average else {}
@@ -87,7 +91,7 @@ class Stepper:
         for place, (weight, parameter) in enumerate(zip(weights, plan.chain.parameters)):
             if weight.requires_grad:
                 state = optimizer.state[weight] if plan.rule.moments else {}
-                moments, count = self._state(state, weight, number)
+                moments, count = self._state(state, weight)
                 row: list[Any] = [weight.numel(), parameter.gradient.span(plan.chain.form), plan.first_spans[place]]
                 row += [groups[weight], number - count, state.get("step"), self.gradients[place], averages.get(weight)]
                 table[place * SLOTS : place * SLOTS + len(row) + 1 + len(moments)] = *row, weight, *moments
@@ -96,18 +100,25 @@ class Stepper:
         self.squares.zero_()
         self.program.give(tensors=given, parameters=table, of_loss=of_loss, groups=len(optimizer.param_groups))
 
-    def _state(self, state: dict[str, Any], weight: Tensor, number: int) -> tuple[list[Tensor], int]:
+    def _state(self, state: dict[str, Any], weight: Tensor) -> tuple[list[Tensor], int]:
         """The moments, made as torch makes them, and how many steps they have seen."""
         rule = self.plan.rule
-        is_new = any(state.get(name) is None for name in rule.moments)
-        if is_new:
+        if any(state.get(name) is None for name in rule.moments):
             state.update({"step": torch.zeros(())} if rule.COUNTS else {})
             state.update({name: torch.zeros_like(weight) for name in rule.moments})
         moments, form = [state[name] for name in rule.moments], (weight.shape, weight.dtype, True)
         counts = not rule.COUNTS or state["step"].dtype == torch.float32
         if not counts or any((each.shape, each.dtype, each.is_contiguous()) != form for each in moments):
             raise Unproved("the optimizer's state has another layout")
-        return moments, int(state["step"]) if rule.COUNTS else 0 if is_new else number
+        return moments, int(state["step"]) if rule.COUNTS else 0
+
+    def show_gradients(self, last: int) -> None:
+        """Those of the `last` step of the call, as the user's code would find them after an eager one."""
+        bound = self.work.clip_norm
+        scale = 1 if bound is None else min(bound / (float(self.norms[last]) + 1e-6), 1)
+        for weight, gradient in zip(self.weights, self.gradients):
+            if weight.requires_grad:
+                weight.grad = gradient.view_as(weight) * scale
 
     def run(self, position: int, number: int, settings: np.ndarray, threads: int, every: int = 1) -> None:
         """Takes a step for each of `settings`, which are (steps, groups, the rule's).

@@ -76,10 +76,12 @@ class Adam(Rule):
 
 @dataclass(frozen=True)
 class SGD(Rule):
+    """With no dampening, so that a velocity of zeros is as good as none."""
+
     momentum: bool
     nesterov: bool
 
-    FACTORS = 4
+    FACTORS = 3
 
     @classmethod
     def of(cls, group: Group) -> "SGD":
@@ -90,15 +92,14 @@ class SGD(Rule):
         return ["momentum_buffer"] * self.momentum
 
     def settings(self, group: Group) -> tuple[float, ...]:
-        return group["lr"], group["momentum"], group["dampening"], group["weight_decay"]
+        return group["lr"], group["momentum"], group["weight_decay"]
 
     def factors(self, count: Value, *settings: Any) -> Sequence[Value]:
-        rate, momentum, dampening, decay = settings
-        return rate, momentum, (count > 1).where(1 - dampening, 1), decay
+        return settings
 
     def update(self, weight: Value, gradient: Value, moments: list[Value], *factors: Any) -> Sequence[Value]:
-        rate, momentum, undamped, decay = factors
+        rate, momentum, decay = factors
         gradient = gradient + weight * decay
-        new = [velocity * momentum + gradient * undamped for velocity in moments]
+        new = [velocity * momentum + gradient for velocity in moments]
         direction = gradient + new[0] * momentum if self.nesterov else new[0] if new else gradient
         return weight - rate * direction, *new

@@ -45,6 +45,7 @@ class Steps:
         *("edges", "position", "steps"),  # where each step's rows start in that order, and which steps to take
         *("number", "seed", "round"),  # the first step's number in the run; the rows in a round
         *("parameters", "settings", "groups", "constants", "of_loss", "summed"),
+        "shows",  # whether the last step leaves its whole gradients behind
         *("squares", "losses", "norms", "every"),  # each span's part in a norm; results, and how often for the norm
     )
 
@@ -82,6 +83,7 @@ class Step:
         self.clips = self.constants[CLIP_NORM] < math.inf
         every = team.integer("every")
         self.is_reported = (self.number + 1).equals((self.number + 1) // every * every)
+        self.is_shown = (team.integer("shows") > 0) & index.equals(team.integer("steps") - 1)
         self.first = Writer(self.chain, f, team, f.index(0), team.number)
         self.share: Value | None = None
         if plan.averages:  # as `Average` has it
@@ -159,7 +161,7 @@ class Step:
 
     def _sum(self, rows: Index, is_first: Value, is_last: Value, ahead: "Ahead", span: Span) -> None:
         f, passing, bound = self.f, self.first["extra"].scalars(), self.constants[CLIP_VALUE].to(self.f.real)
-        span = span._replace(gradient=span.gradient.unless(is_first & is_last & ~self.clips, passing))
+        span = span._replace(gradient=span.gradient.unless(is_first & is_last & ~(self.clips | self.is_shown), passing))
         ahead.fetch_some()
         for place, parameter in enumerate(self.chain.parameters):
             with f.when(span.place.equals(place)):
