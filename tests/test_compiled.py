@@ -40,6 +40,10 @@ OWN = """
         def forward(self, x):
             return self.head(self.same(self.same(x.flatten(1)).tanh()))
 
+    class Leaky(Twice):
+        def forward(self, x):
+            return self.head(F.leaky_relu(self.same(x.flatten(1))))
+
     class Meddling(torch.optim.lr_scheduler.LRScheduler):
         def get_lr(self):
             SCALE[0] = 2 if 5 <= self.last_epoch < 9 else 1
@@ -151,7 +155,7 @@ def test_a_loss_that_is_no_longer_finite_names_its_step():
 
 
 def test_a_users_class_is_compiled_but_for_a_last_batch_that_its_proof_does_not_cover(calls):
-    assert_as_eager(*OWN_JOB, "batch_size=359", "epochs=2")  # four batches, and one row
+    assert_as_eager(*OWN_JOB, "batch_size=359", "epochs=2", "threads=2")  # four batches, and one row
     assert [step for first, count in calls for step in range(first, first + count)] == [0, 1, 2, 3, 5, 6, 7, 8]
 
 
@@ -173,6 +177,7 @@ def test_a_short_run_of_a_users_class_starts_eagerly_and_resumes_across_the_chan
     ("part", "words"),
     [
         ("model._target_=own.Twice", "a layer is used twice"),
+        ("model._target_=own.Leaky", "its leaky_relu has no kernel"),
         ("model=resnet model.width=2", None),
         ("optim=rmsprop", None),
         ("callbacks=[{_target_:pytorch_lightning.Callback}]", None),

@@ -70,7 +70,8 @@ class Prover:
             self.note(f"the step is not compiled, because {reason}")
             return None
         self.note(f"training uses the compiled engine from step {first_step}")
-        torch.set_num_threads(1)  # little is left to torch, whose threads would crawl beside another busy program
+        if is_known(work.task.model):  # Dynamo's guards hold for one number of threads alone
+            torch.set_num_threads(1)  # little is left to torch, whose threads would crawl beside another busy program
         return Compiled(work, optimizer, proved, self.note)
 
     def paths(self, engine: Engine) -> dict[bool, FastForward]:

@@ -80,6 +80,13 @@ class Finder:
             chains[-1].arguments += link.arguments
         return [chain for chain in chains if any(layer.gradients for layer in chain.layers)]
 
+    def why_not_one_chain(self) -> str:
+        linked = {node for link in self._links() for node in link.nodes}
+        others = [node for node in self.graph.nodes if node.op.startswith("call") and node not in linked]
+        if not others:
+            return "its layers do not follow one another in one chain"
+        return f"its {name_of(others[0])} has no kernel, or none with these settings and the layers after it"
+
     def _links(self) -> Iterator[Link]:
         kinds: list[Callable[[fx.Node], Link | None]] = [self._embedding, self._conv, self._linear, self._simple]
         taken: list[fx.Node] = []

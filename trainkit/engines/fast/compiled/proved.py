@@ -33,7 +33,7 @@ class ProvedSteps:
             finder, cpu = Finder(proof), this_cpu()
             found = next((found for found in finder.chains() if found.is_the_whole_graph), None)
             if not cpu or not found or finder.inputs[found.source] is not x or x.dtype != work.task.dtype:
-                raise Unproved("it is not one chain of the layers that have kernels")
+                raise Unproved(finder.why_not_one_chain())
             if any(type(node) is fx.Node and finder.inputs[node] is x for node in found.arguments):
                 raise Unproved("it uses its input as a weight")
             arguments = [finder.inputs.get(each, each) for each in found.arguments]
