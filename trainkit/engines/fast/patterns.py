@@ -17,7 +17,7 @@ from trainkit.engines.fast.proof import Proof
 # Under autograd, linear layers gain between these. Above, all that is kept of a batch leaves the cache; below, calling
 # the kernels costs more than they save.
 MOST_ROWS = 2048
-LEAST_WORK = 500_000  # multiply-adds in a forward pass
+LEAST_WORK = 700_000  # multiply-adds in a forward pass
 
 
 def copied(original: fx.Graph) -> fx.Graph:
