@@ -71,7 +71,7 @@ def workloads(fashion: list[str]) -> dict[str, tuple[list[str], list[str], dict[
         ),
         "curve": (["experiment=slnn_curve"], ["plain", "lightning"], {}),
         "mlp": ([*images, "model=mlp", "epochs=4"], ["jax", "tuned", "plain"], {}),
-        "resnet": ([*images, "model=resnet", "epochs=1", "data.val_size=0.85"], ["tuned", "plain"], {}),
+        "resnet": ([*SAME, "model=resnet", "epochs=5"], ["tuned", "plain"], {}),
         # Runs that the compiled engine cannot take.
         "callback": ([*images, "epochs=1", "callbacks=[{_target_:pytorch_lightning.Callback}]"], ["tuned"], {}),
         "batch-norm": ([*images, "epochs=2", *dense(200, "BatchNorm1d", "ReLU")], ["tuned"], {}),

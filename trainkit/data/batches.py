@@ -65,7 +65,7 @@ class Batches:
     def __len__(self) -> int:
         return math.ceil(len(self.steps) / self.steps_per_chunk)
 
-    @property
+    @cached_property
     def varies(self) -> bool:
         """From one epoch to the next."""
         return len(self.split) > self.batch_size or bool(self.augment)
@@ -152,11 +152,11 @@ class Scoring:
         return math.ceil(len(self.split) / self.world / self.batch_size)
 
     def __iter__(self) -> Iterator[Batch]:
-        return iter(self._whole) if self.reusable and len(self) == 1 else self._read()
+        return iter(self._whole or self._read())
 
     @cached_property
-    def _whole(self) -> list[Batch]:
-        return list(self._read())
+    def _whole(self) -> list[Batch] | None:
+        return list(self._read()) if self.reusable and len(self) == 1 else None
 
     def _read(self) -> Iterator[Batch]:
         mine = torch.arange(len(self.split)).tensor_split(self.world)[self.rank]

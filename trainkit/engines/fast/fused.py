@@ -22,7 +22,8 @@ class Fused:
         self.form, self.layers, self.shape = form, tuple(layers), tuple(shape)  # of one row of the output
         self.sizes = [layer.ins for layer in layers for _ in range(layer.tensors)]
         self.threads: Callable[[], int] = torch.get_num_threads
-        self.compiled = functools.cache(self._compiled)
+        self.first_trained = next(index for index, layer in enumerate(layers) if layer.gradients)
+        self.ready = functools.lru_cache(4)(self._ready)
 
     def entry(self) -> Callable[..., Tensor]:
         """Itself as a function, for a graph can only call what has a name."""
@@ -33,7 +34,7 @@ class Fused:
         return chain
 
     def __call__(self, x: Tensor, *arguments: Any) -> Tensor:
-        if x.numel() != len(x) * self.layers[0].ins:
+        if x.numel() != x.shape[0] * self.layers[0].ins:
             raise RuntimeError(f"kernels for rows of {self.layers[0].ins} values were given {tuple(x.shape)}")
         # Drawn as torch's dropout draws them, so that the same values are dropped.
         tensors = [
@@ -44,39 +45,39 @@ class Fused:
             return Differentiable.apply(self, x.contiguous(), *tensors)
         return self.forward(x.contiguous(), tensors, keep=False)[0]
 
-    def forward(self, x: Tensor, tensors: Sequence[Tensor], keep: bool) -> tuple[Tensor, Tensor]:
-        (chain, run), rows = self.compiled("forward", len(self.layers)), x.shape[0]
-        threads = min(self.threads(), blocks := chain.blocks(rows))
-        areas = chain.allocate(kept=blocks if keep else threads, scratch=threads)
-        y = program.allocate((rows, *self.shape), self.form.dtype)
-        run.give(**areas, tensors=list(tensors), rows=rows, keep=int(keep), source=x, result=y)
-        run.once(threads)
-        return y, areas["kept"]
+    def forward(self, x: Tensor, tensors: list[Tensor], keep: bool) -> tuple[Tensor, Tensor]:
+        rows, threads, dtype = x.shape[0], self.threads(), self.form.dtype
+        chain, run, blocks = self.ready("forward", len(self.layers), rows, threads)
+        threads = min(threads, blocks)
+        y, kept = program.allocate((rows, *self.shape), dtype), chain.allocate("kept", blocks if keep else threads)
+        run.once(threads, kept=kept, tensors=tensors, keep=int(keep), source=x, result=y)
+        return y, kept
 
     def backward(
-        self, dy: Tensor, kept: Tensor, tensors: Sequence[Tensor], x_shape: Sequence[int] | None
+        self, dy: Tensor, kept: Tensor, tensors: list[Tensor], x_shape: Sequence[int] | None
     ) -> list[Tensor | None]:
         """The gradients of the input, if its shape is given, and of the tensors."""
-        first = next(index for index, layer in enumerate(self.layers) if layer.gradients)
-        (chain, run), rows, threads = self.compiled("backward", -1 if x_shape else first), dy.shape[0], self.threads()
-        dx = program.allocate(x_shape, self.form.dtype) if x_shape else None
+        threads, dtype = self.threads(), self.form.dtype
+        chain, run, _ = self.ready("backward", -1 if x_shape else self.first_trained, dy.shape[0], threads)
+        dx = program.allocate(x_shape, dtype) if x_shape else None
         gradients: list[Tensor | None] = [None] * len(tensors)
         for parameter in chain.parameters:
-            gradients[parameter.tensor] = program.allocate(tensors[parameter.tensor].shape, self.form.dtype)
-        run.give(**chain.allocate(shared=chain.blocks(rows), scratch=threads), kept=kept, tensors=list(tensors))
-        run.give(rows=rows, keep=1, source=dy.contiguous(), result=dx, gradients=gradients)
-        run.once(threads)
+            gradients[parameter.tensor] = program.allocate(tensors[parameter.tensor].shape, dtype)
+        run.once(threads, kept=kept, tensors=tensors, keep=1, source=dy.contiguous(), result=dx, gradients=gradients)
         return [dx, *gradients]
 
-    def _compiled(self, entry: str, back_to: int) -> tuple[Chain, Program]:
+    def _ready(self, entry: str, back_to: int, rows: int, threads: int) -> tuple[Chain, Program, int]:
+        """With all that stays the same from one call to the next, and the number of blocks."""
         chain = Chain(self.form, self.layers, back_to)
-        return chain, Program(Passes(chain), entry, self.form)
+        run, blocks = Program(Passes(chain), entry, self.form), chain.blocks(rows)
+        run.give(rows=rows, scratch=chain.allocate("scratch", threads), shared=chain.allocate("shared", blocks))
+        return chain, run, blocks
 
 
 class Differentiable(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, fused: Fused, x: Tensor, *tensors: Tensor) -> Tensor:
-        y, kept = fused.forward(x, tensors, keep=True)
+        y, kept = fused.forward(x, list(tensors), keep=True)
         ctx.fused, ctx.x_shape = fused, x.shape if ctx.needs_input_grad[1] else None
         ctx.save_for_backward(kept, *tensors)
         return y

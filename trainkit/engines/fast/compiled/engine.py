@@ -13,6 +13,7 @@ from trainkit.engines.eager import Done, Engine, Place, Point
 from trainkit.engines.fast.compiled.pace import Pace
 from trainkit.engines.fast.compiled.proved import ProvedSteps
 from trainkit.engines.fast.compiled.stepper import MOST_STEPS
+from trainkit.engines.fast.native.optimizers import SGD
 from trainkit.engines.fast.operations import Unproved
 from trainkit.engines.fast.paths import epochs_run_no_own_code
 from trainkit.engines.work import Work
@@ -49,8 +50,8 @@ class Compiled(Engine):
         cut_short, count = len(settings) < count, len(settings)
         self.epoch, self.number = at.epoch, at.step + count
         stepper.run(at.position, at.step, settings, pace.threads, self.every)
-        rows = self.edges[at.position + count] - self.edges[at.position]
-        pace.note(float(rows / self.edges[1]), time.perf_counter() - began)
+        rows = self.work.batches.step_rows
+        pace.note(count - 1 + rows[at.position + count - 1] / rows[0], time.perf_counter() - began)
         if self.work.own_code:
             self.seed(self.number - 1)
             stepper.show_gradients(count - 1)
@@ -89,7 +90,7 @@ class Compiled(Engine):
     def _has_its_rule(self) -> bool:
         """A schedule that takes SGD's momentum to 0, or from it, makes it another optimizer."""
         rule = self.stepper.plan.rule
-        return all(rule.of(group) == rule for group in self.optimizer.param_groups)
+        return type(rule) is not SGD or all(rule.of(group) == rule for group in self.optimizer.param_groups)
 
     def _settings(self, count: int) -> np.ndarray:
         """Of the optimizer, for each step. The schedule is left at the last; or, if there are fewer, just after it."""

@@ -27,6 +27,7 @@ from trainkit.engines.fast.survey import multiply_adds
 from trainkit.engines.work import Work
 
 WORK_FOR_A_THREAD = 200_000  # multiply-adds in a round's forward pass. With less, it is not worth a trial.
+ROWS_LIKE_AN_UPDATE = 20  # the optimizer takes about as long as so many rows do
 MOST_STEPS = 4096  # in a call
 # A round has as many rows as keep a linear layer's inputs in a second-level cache, within these bounds.
 ROUND_VALUES, FEWEST_ROWS, MOST_ROWS = 1 << 16, 64, 256
@@ -44,7 +45,8 @@ class Stepper:
         rows = max(work.batches.step_rows)
         widest = max(layer.ins for layer in layers if layer.gradients)
         round_ = min(max(ROUND_VALUES // widest // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS, rows)
-        worth = multiply_adds(task.model, task.description.inputs.shape) * round_ // WORK_FOR_A_THREAD
+        cost = multiply_adds(task.model, task.description.inputs.shape)
+        worth = cost * (round_ + ROWS_LIKE_AN_UPDATE) // WORK_FOR_A_THREAD
         self.threads = max(min(worth, max(round_ // Form(cpu, task.dtype).lanes, 2), work.cores), 1)  # at most
         form = form_for(cpu, task.dtype, layers, round_, self.threads)
         chain = Chain(form, layers, 0)
@@ -64,7 +66,8 @@ class Stepper:
         self.plan = Steps(chain, self.feed.x, self.feed.y, loss, rule, count, bool(work.ema))
         self.program = Program(self.plan, "train", form)
 
-        areas = chain.allocate(kept=self.threads, scratch=self.threads, shared=chain.blocks(round_))
+        areas = {area: chain.allocate(area, self.threads) for area in ("kept", "scratch")}
+        areas["shared"] = chain.allocate("shared", chain.blocks(round_))
         self.losses, self.norms = (program.allocate((MOST_STEPS,), torch.float64) for _ in range(2))
         self.squares = program.allocate((self.plan.first_spans[-1],), torch.float64)
         self.gradients = [program.allocate((each.gradient.size,), task.dtype) for each in chain.parameters]

@@ -81,10 +81,9 @@ class Chain:
         # Odd sizes keep the same array of different blocks out of each other's cache sets.
         return spots, {area: size | 1 for area, size in sizes.items()}
 
-    def allocate(self, **copies: int) -> dict[str, Any]:
-        """Areas, each for so many blocks or threads."""
-        form, sizes = self.form, self.plan[1]
-        return {area: program.allocate((n, sizes[area] * form.lanes), form.dtype) for area, n in copies.items()}
+    def allocate(self, area: str, copies: int) -> torch.Tensor:
+        """For so many blocks or threads."""
+        return program.allocate((copies, self.plan[1][area] * self.form.lanes), self.form.dtype)
 
     def blocks(self, rows: Any) -> Any:
         return (rows + self.form.lanes - 1) // self.form.lanes

@@ -98,7 +98,7 @@ class Program:
     def give(self, **values: Any) -> None:
         """Whole numbers; contiguous tensors and arrays; or lists of those, which become tables. All are kept alive."""
         for name, value in values.items():
-            table = (ctypes.c_int64 * len(value))(*map(_address, value)) if isinstance(value, list) else None
+            table = (ctypes.c_int64 * len(value))(*map(_address, value)) if type(value) is list else None
             self.held[name] = value, table
             self.slots[self.places[name]] = _address(value) if table is None else ctypes.addressof(table)
 
@@ -109,10 +109,12 @@ class Program:
         else:
             self.alone(self.slots)
 
-    def once(self, threads: int) -> None:
-        """Calls it, and lets go of the arguments."""
+    def once(self, threads: int, **values: Any) -> None:
+        """Calls it with these arguments too, and lets go of them."""
+        self.give(**values)
         self(threads)
-        self.held.clear()
+        for name in values:
+            del self.held[name]
 
 
 def _address(value: Any) -> int:
