@@ -84,8 +84,8 @@ def workloads(fashion: list[str]) -> dict[str, tuple[list[str], list[str], dict[
             ["jax"],
             {},
         )
-        for width, epochs in [(8, 50), (100, 10), (512, 2)]
-        for batch in (16, 100, 1024)
+        for width, epochs, batches in [(8, 50, (16, 1024)), (100, 10, (100,)), (512, 2, (16, 1024))]
+        for batch in batches
     }
 
 
