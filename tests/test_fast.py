@@ -165,10 +165,10 @@ def test_a_global_that_a_schedule_moves_is_followed(kernels_at_once, interval):
 def test_the_guards_are_checked_only_where_the_users_code_can_have_run(kernels_at_once, monkeypatch):
     training, original = [], Proof.inputs
     monkeypatch.setattr(
-        Proof, "inputs", lambda proof, x: training.append(torch.is_grad_enabled()) or original(proof, x)
+        Proof, "inputs", lambda proof, x: training.append(torch.is_grad_enabled() and len(x)) or original(proof, x)
     )
     train(*OWN_JOB, "epochs=2", "schedule=cosine")
-    assert sum(training) == 4  # each epoch's first batch, and its short last one
+    assert [rows for rows in training if rows in (64, 29)] == [64, 29] * 2  # each epoch's first batch, and its last
 
 
 @needs_kernels
