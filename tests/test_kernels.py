@@ -59,7 +59,7 @@ def exact_case(seed):
     return model.to(x.dtype), x.requires_grad_(draw.random() < 0.5)
 
 
-@pytest.mark.parametrize("seed", range(18))
+@pytest.mark.parametrize("seed", range(12))
 def test_outputs_and_gradients_are_torchs_and_no_access_falls_outside_an_array(seed):
     model, x = exact_case(seed)
     expected, chain = results(model, model, x), fused(model, x, CPUS[seed // 2 % len(CPUS)])

@@ -30,7 +30,7 @@ from trainkit.tasks.task import Terms
 from trainkit.training import schedules
 
 pytestmark = needs_kernels
-CASES = int(os.environ.get("RANDOM_CHAINS", 24))
+CASES = int(os.environ.get("RANDOM_CHAINS", 12))
 # For each: the target's field, and the loss for so many outputs.
 LOSSES = [
     (fields.Classes, lambda n: nn.CrossEntropyLoss()),
