@@ -4,13 +4,15 @@ import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainkit.files import shown
 
 SPEED = "train/samples_per_second"
+SPREAD = "val_std"  # the standard deviation of val/… over an ensemble's members
+OF_A_SPLIT = rf"(train|{SPREAD}(?=/)|val|test)[/_](.+)"
 
 
 def say(message: str = "") -> None:
@@ -40,15 +42,17 @@ def table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> str:
     return "\n".join("  ".join(text.ljust(width) for text, width in zip(line, widths)).rstrip() for line in lines)
 
 
-def metrics_table(metrics: dict[str, Any]) -> str:
+def metrics_table(metrics: dict[str, Any], labels: Mapping[str, str] = {}) -> str:
     """A row for each split, and a column for each metric. A user's module may log val_loss, or just loss."""
-    rows: dict[str, dict[str, float]] = {"train": {}, "val": {}, "test": {}, "": {}}
+    rows: dict[str, dict[str, float]] = {"train": {}, "val": {}, SPREAD: {}, "test": {}, "": {}}
     for key, value in metrics.items():
         if isinstance(value, float) and key != SPEED:
-            split, name = match.groups() if (match := re.fullmatch(r"(train|val|test)[/_](.+)", key)) else ("", key)
+            split, name = match.groups() if (match := re.fullmatch(OF_A_SPLIT, key)) else ("", key)
             rows[split][name] = value
     shown_first = [*rows["val"], *rows["test"]]
     names = list(
         dict.fromkeys([*(name for name in rows["train"] if name == "loss"), *shown_first, *rows["train"], *rows[""]])
     )
-    return table(["", *names], [[split, *map(row.get, names)] for split, row in rows.items() if row])
+    labels = {SPREAD: "± folds", **labels}
+    lines = [[labels.get(split, split), *map(row.get, names)] for split, row in rows.items() if row]
+    return table(["", *names], lines)

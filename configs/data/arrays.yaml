@@ -7,6 +7,6 @@ data:
   target: null  # the labels' file, when path holds the inputs alone
   test_path: null
   task: null
-  scale_target: auto  # true or false: whether a quantity is standardised for the loss
+  scale_target: auto  # true or false: whether a quantity is standardised for the loss; or log
 epochs: 30
 batch_size: auto

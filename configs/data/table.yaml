@@ -10,7 +10,7 @@ data:
   target: ???      # a column, or a list of quantities or of labels
   test_path: null
   task: null       # classification, regression or multilabel; null: from the target's values
-  scale_target: auto  # true or false: whether a quantity is standardised for the loss
+  scale_target: auto  # true or false: whether a quantity is standardised for the loss; or log
   label_separator: null  # between the labels in one cell of the target
   ignore: []       # columns to leave out
   types: {}        # column: number, category, boolean, date or time

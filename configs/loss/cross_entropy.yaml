@@ -1,4 +1,4 @@
 _target_: torch.nn.CrossEntropyLoss
 label_smoothing: 0.0
-weight: null  # a number for each class
+weight: null  # a number for each class, or balanced
 reduction: mean

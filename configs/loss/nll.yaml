@@ -1,3 +1,3 @@
 _target_: torch.nn.NLLLoss
-weight: null  # a number for each class
+weight: null  # a number for each class, or balanced
 reduction: mean

@@ -15,4 +15,5 @@ def main(arguments: list[str]) -> None:
     if given.input and "=" in given.input and not Path(given.input).exists():
         given.input, given.overrides = None, [given.input, *given.overrides]
     metrics = api.load(given.run, given.trust).evaluate(given.input, *given.overrides)
-    print(json.dumps(metrics) if given.json else console.metrics_table(metrics))
+    labels = {"test": "input"} if given.input else {}
+    print(json.dumps(metrics) if given.json else console.metrics_table(metrics, labels))

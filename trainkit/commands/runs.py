@@ -11,7 +11,7 @@ from trainkit.runs import migration
 from trainkit.runs.folder import OUTPUTS, RunFolder, find_runs
 
 MOST_SETTINGS = 8
-SCORES = ("accuracy", "r2", "loss")  # a run shows the first of these that it has
+SCORES = ("accuracy", "f1", "auroc", "iou", "r2", "loss")
 
 
 def main(arguments: list[str]) -> None:
@@ -31,13 +31,9 @@ def main(arguments: list[str]) -> None:
         console.say(f"no runs in {', '.join(map(str, given.folders or [OUTPUTS]))}")
         return
     keys = differing([values for _, values, _ in runs])
-    names = {next((name for name in SCORES if f"val/{name}" in metrics), "loss") for *_, metrics in runs}
-    scores = [f"{split}/{name}" for split in ("train", "val", "test") for name in SCORES if name in names | {"loss"}]
-    scores = [score for score in scores if score != "test/loss" and any(score in metrics for *_, metrics in runs)]
-    monitors = (
-        run.record.get("monitor") for run, _, metrics in runs if "val/loss" not in metrics or run.config.get("monitor")
-    )
-    scores = list(dict.fromkeys([*scores, *filter(None, monitors)]))
+    wanted = {name for run, _, metrics in runs for name in [*worth_showing(metrics), run.record.get("monitor")] if name}
+    usual = [f"{split}/{name}" for split in ("train", "val", "test") for name in SCORES]
+    scores = [*(name for name in usual if name in wanted), *sorted(wanted - set(usual))]
     shown_keys = keys[:MOST_SETTINGS]
     rows = [
         [
@@ -52,6 +48,13 @@ def main(arguments: list[str]) -> None:
     print(console.table(["run", "status", "epoch", *shown_keys, *scores], rows))
     if keys[MOST_SETTINGS:]:
         console.say(f"they also differ in {', '.join(keys[MOST_SETTINGS:])}")
+
+
+def worth_showing(metrics: dict[str, Any]) -> list[str]:
+    """The test loss is shown only where there is nothing else."""
+    names = [name for name in SCORES if f"val/{name}" in metrics or f"test/{name}" in metrics]
+    held_out = [f"{split}/{name}" for split in ("val", "test") for name in names[:-1] or names]
+    return [name for name in ("train/loss", "val/loss", *held_out) if name in metrics]
 
 
 def settings(run: RunFolder) -> dict[str, Any]:

@@ -54,7 +54,10 @@ GROUP = Rule(
     lambda value: isinstance(value, dict) and (PATTERN | list_of(PATTERN, 1)).allows(value.get("match")),
 )
 COLUMN_TYPES = ("number", "category", "boolean", "date", "time")
-METRICS = ("loss", "accuracy", "top5", "f1", "auroc", "iou", "log_loss", "rmse", "mae", "r2")
+METRICS: tuple[str, ...] = ("loss", "accuracy", "top5", "f1", "auroc", "precision", "recall", "average_precision")
+METRICS += ("iou", "log_loss", "rmse", "mae", "r2")
+BALANCED = "balanced"
+INSIDE = Rule("a number above 0 and below 1", lambda value: SHARE.allows(value) and value > 0)
 
 RULES: dict[str, Rule] = {
     "epochs": COUNT,
@@ -69,7 +72,8 @@ RULES: dict[str, Rule] = {
     "compute_loss": COMPONENT | NULL,
     "metrics": MAPPING,
     "freeze": list_of(PATTERN),
-    "ema": Rule("a decay above 0 and below 1", lambda value: SHARE.allows(value) and value > 0) | NULL,
+    "ema": INSIDE._replace(text="a decay above 0 and below 1") | NULL,
+    "threshold": INSIDE | one_of("f1", "accuracy"),  # precision and recall are each best at one end
     "vars": MAPPING,
     "patience": COUNT | NULL,
     "init": TEXT | NULL,
@@ -101,7 +105,7 @@ RULES: dict[str, Rule] = {
     "data.test_path": TEXT | NULL,
     "data.target": NAMES | NULL,
     "data.task": one_of("classification", "regression", "multilabel") | NULL,
-    "data.scale_target": FLAG | one_of("auto"),
+    "data.scale_target": FLAG | one_of("auto", "log"),
     "data.label_separator": Rule("text", lambda value: isinstance(value, str) and value != "") | NULL,
     "data.collate": TEXT | COMPONENT | NULL,
     "data.size": whole(2, 4096) | NULL,
@@ -126,7 +130,7 @@ RULES: dict[str, Rule] = {
     "model.blocks": list_of(COUNT, 1, 8),
     "model.layers": list_of(COMPONENT, 1),
     "loss.label_smoothing": SHARE,
-    "loss.weight": list_of(NOT_NEGATIVE) | NULL,
+    "loss.weight": list_of(NOT_NEGATIVE) | one_of(BALANCED) | NULL,
     "loss.reduction": one_of("mean", "sum"),
     "loss.delta": POSITIVE,
     "optim.groups": list_of(GROUP),

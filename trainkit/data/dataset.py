@@ -60,6 +60,13 @@ class Split:
     def first(self, count: int) -> Pair:
         return next(self.read([torch.arange(min(count, len(self)))]))
 
+    def fitted(self, target: Target) -> Target:
+        """A copy that has learned from these rows."""
+        target = replace(target)
+        if self.y is not None:
+            target.fit(self.y.numpy(), self.rows.numpy())
+        return target
+
     def relabelled(self, target: Target, codes: Tensor | None) -> "Split":
         """For another field. `codes` has its index for each of the present classes."""
         if codes is None:
@@ -100,6 +107,8 @@ class Data:
             index = {name: number for number, name in enumerate(now)}
             codes = torch.tensor([index[name] for name in before])
         splits = {name: split.relabelled(description.target, codes) for name, split in self.splits.items()}
+        if codes is not None:
+            description = replace(description, target=splits["train"].fitted(description.target))
         return replace(self, description=description, splits=splits)
 
     def summary(self, name: str, inferred: bool) -> list[str]:

@@ -43,13 +43,14 @@ def export(trained: Trained, path: str | Path | None, format: str | None) -> Pat
     module.model.to(dtype)
     module.preprocess = description.inputs.module(dtype)
     module.eval()
+    about = description.about() | ({"threshold": reference.threshold} if reference.takes_threshold else {})
     with isolated(), trained.code.importable(), torch.no_grad():
         try:
             # The exporters print their progress, and a failed trace in full.
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
                 example = (description.inputs.examples(3, dtype),)
                 program = torch.export.export(module, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-                content, loaded = WRITERS[format](program, description.about())
+                content, loaded = WRITERS[format](program, about)
                 examples = [description.inputs.examples(rows, dtype) for rows in CHECKED_BATCHES]
                 answers = [(x, loaded(x)) for x in examples]
         except Exception as error:

@@ -8,9 +8,10 @@ from torch import nn
 
 from trainkit import devices
 from trainkit.config.gate import foreign_targets
+from trainkit.config.rules import BALANCED
 from trainkit.config.sources import option_of
 from trainkit.config.targets import as_callable, instantiate, refusals
-from trainkit.config.tree import Config
+from trainkit.config.tree import Config, Values, without
 from trainkit.data.description import UNKNOWN, Description
 from trainkit.errors import Mistake, Problems
 from trainkit.tasks import AnyOutput, OwnLoss, OwnSteps, Task, Terms
@@ -41,11 +42,12 @@ def build_task(
         with problems.collect(), refusals(f"metrics.{key}"):
             metrics[key] = as_callable(node)
     with problems.collect(), refusals(f"loss '{name}'"):
-        if node := config["compute_loss"] or _with_tensors(config.values.get("loss", {}), precision):
+        if node := config["compute_loss"] or _with_tensors(_balanced(config, description), precision):
             criterion = as_callable(node, description.sizes())
     problems.report()
     own_code, scaling = bool(foreign_targets(config.values)), config["data"].get("scale_target", "auto")
     terms = Terms(name, precision, device, batch_size, config.has_own("model"), own_code, scaling, metrics)
+    terms = replace(terms, threshold=config["threshold"])
     if config.has_own_module or config["compute_loss"]:
         return (OwnSteps if config.has_own_module else OwnLoss)(model, criterion, description, terms)
     # A loss with a matrix of its own, as ArcFace has, makes the scores itself. The output is then an embedding.
@@ -53,6 +55,18 @@ def build_task(
         description = replace(description, output=UNKNOWN)
     kind = AnyOutput if description.output == UNKNOWN else Task.BY_TARGET[type(description.target)]
     return kind(model, criterion, description, terms)
+
+
+def _balanced(config: Config, description: Description) -> Values:
+    """The loss, with numbers for weights that are `balanced`."""
+    node = config.values.get("loss", {})
+    if node.get("weight") != BALANCED:
+        return node
+    if node["_target_"] == "torch.nn.BCELoss":
+        raise Mistake("loss.weight=balanced needs scores, but the model ends in a sigmoid. Take that out of it.")
+    each_alone = label(config, "loss") == "bce"
+    weights = description.target.balance(against_the_rest=each_alone)
+    return without(node, "weight") | {"pos_weight" if each_alone else "weight": weights}
 
 
 def _with_tensors(node: dict[str, Any], precision: str) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import BinaryIO
 
 import numpy as np
+import torch
 
 from trainkit.data.dataset import Inputs
 from trainkit.data.fields import Target
@@ -19,6 +20,7 @@ class Predictions:
     target: Target
     inputs: Inputs
     answers: np.ndarray  # for each row: probabilities or values; or for `values`, what was decided from them
+    threshold: float
 
     def values(self) -> np.ndarray:
         values = self.target.decode(self.answers)
@@ -38,8 +40,8 @@ class Predictions:
         import pyarrow.compute as pc
         from pyarrow import csv as arrow_csv
 
-        inputs = self.inputs
-        names, columns = map(list, zip(*self.target.columns(self.answers)))
+        inputs, decided = self.inputs, self.target.decide(torch.from_numpy(self.answers), self.threshold).numpy()
+        names, columns = map(list, zip(*self.target.columns(self.answers, decided)))
         if inputs.ids is not None:
             ids = pa.array(inputs.ids) if isinstance(inputs.ids, list) else inputs.ids
             if pc.any(pc.match_substring_regex(ids, r"^\s*[-=+@]|^[\t\r]")).as_py():

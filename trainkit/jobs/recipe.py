@@ -73,7 +73,7 @@ def _first_checks(config: Config, ranks: Ranks) -> tuple[torch.device, list[str]
 def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.device, record: Values) -> Recipe:
     """Reads the data, and builds the model and all around it."""
     batch_size = own_module.before_loading(config)
-    data, problems = load_data(config, options.loaded), Problems()
+    data, problems = suiting.suit_target(config, load_data(config, options.loaded)), Problems()
     rows = len(data.splits["train"]) if data.splits else 1
     own_module.after_loading(config, data, batch_size)
     batch_size = min({"full": rows, AUTO: suiting.auto_batch_size(rows)}.get(batch_size, batch_size) or 1, rows)
@@ -136,6 +136,8 @@ def _try_out(config: Config, recipe: TaskRecipe, record: Values) -> TaskRecipe:
     problems += stock.check_monitors(
         recipe.callbacks, [f"{split}/{name}" for split in ("val", "train") for name in scores]
     )
+    if recipe.task.tuned_for and "val" not in recipe.splits:
+        problems.append(f"threshold={config['threshold']} is chosen on validation rows, and this run has none.")
     problems.report()
     unchecked = ["note    with no validation split, the epoch that is kept is unchecked"] * ("val" not in recipe.splits)
     return replace(recipe, notes=tuple(unchecked))

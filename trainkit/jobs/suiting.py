@@ -13,6 +13,7 @@ from trainkit.config.validate import AUTO, validate
 from trainkit.data.augment import Augment
 from trainkit.data.dataset import Data
 from trainkit.data.description import PROBABILITIES, Description
+from trainkit.data.fields import Quantity
 from trainkit.data.nested import moved
 from trainkit.errors import Mistake, Problems
 from trainkit.jobs.parts import label
@@ -36,6 +37,17 @@ def follow_the_data(config: Config, description: Description) -> bool:
     if left_open:
         Problems(validate(config) or check_signatures(config)).report()
     return "loss" in left_open
+
+
+def suit_target(config: Config, data: Data) -> Data:
+    """Either way: the data may have been read as another trial of a sweep stored it."""
+    target, in_logs = data.description.target, config["data"].get("scale_target") == "log"
+    if in_logs and not isinstance(target, Quantity):
+        raise Mistake("data.scale_target=log needs a quantity as the target. Set data.task=regression, or remove it.")
+    if not isinstance(target, Quantity) or not (in_logs or target.offset):
+        return data
+    target = replace(target, offset=[0.0] * in_logs)
+    return replace(data, description=replace(data.description, target=data.splits["train"].fitted(target)))
 
 
 def auto_batch_size(rows: int) -> int:

@@ -61,16 +61,15 @@ class Trained:
 
     def predict(self, source: Any, overrides: Sequence[Override] = (), decided: bool = False) -> Predictions:
         """`decided` keeps the choice among the probabilities, in place of them all."""
-        task, target = self.task, self.description.target
+        task = self._with_threshold(overrides)
         task.refuse_answers("predict")
         split = (inputs := self._read(source, overrides, labelled=False)).split()
         with isolated(), self.code.importable():
             answers = (
                 pair[0] for pair in task.answers(split, speed.for_predicting(task, len(split), self.config["fast"]))
             )
-            return Predictions(
-                target, inputs, gathered(map(target.decide, answers) if decided else answers, len(split)).numpy()
-            )
+            found = gathered(map(task.decide, answers) if decided else answers, len(split))
+            return Predictions(task.target, inputs, found.numpy(), task.threshold)
 
     def evaluate(self, source: Any = None, overrides: Sequence[Override] = ()) -> dict[str, float]:
         if source is not None and not self.description.target.TASK:
@@ -79,15 +78,26 @@ class Trained:
             if chosen := self.folder.speed:
                 torch.set_num_threads(chosen["threads"])  # the same threads give the same last digits
             given = None if source is None else self._read(source, overrides, labelled=True).split()
-            config = self.config if given else stored.changed(self.config, overrides, WHERE)[0]
+            config = self.config if given else stored.changed(self.config, overrides, (*WHERE, "threshold"))[0]
             if config.has_own_module:
                 return self._as_its_module_does(config, given)
             splits = {"test": given} if given else self._own_splits(config)
             name = list(splits)[-1]
             if name != "test":
                 console.say(f"this run has no test split, so these scores are of its {name} split")
-            forward = speed.for_predicting(self.task, len(splits[name]), self.config["fast"])
-            return self.task.score(self.task.scoring(splits[name]), name, forward=forward)
+            task = self._with_threshold(overrides)
+            forward = speed.for_predicting(task, len(splits[name]), self.config["fast"])
+            return task.score(task.scoring(splits[name]), name, forward=forward)
+
+    def _with_threshold(self, overrides: Sequence[Override]) -> Task:
+        config, changes = stored.changed(self.config, [o for o in overrides if o.key == "threshold"], ["threshold"])
+        if not changes:
+            return self.task
+        if isinstance(config["threshold"], str):
+            raise Mistake(f"threshold={config['threshold']} is chosen as a run trains. Here it takes a number.")
+        task = copy.copy(self.task)
+        task.set_threshold(config["threshold"])
+        return task
 
     def _own_splits(self, config: Config) -> dict[str, Split]:
         try:
@@ -122,9 +132,9 @@ class Trained:
         raise Mistake("this run has no test_step or validation_step that has data and logs a score.")
 
     def _read(self, source: Any, overrides: Sequence[Override], labelled: bool) -> Inputs:
-        config, changes = stored.changed(self.config, overrides, READING)
+        config, changes = stored.changed(self.config, overrides, (*READING, "threshold"))
         reading = copy.deepcopy(self.description.reading)
-        for name in (key.removeprefix("data.") for key in changes):
+        for name in (key.removeprefix("data.") for key in changes if key in READING):
             value = config["data"][name]
             reading[name] = [value] if name == "missing" and isinstance(value, str) else value
         inputs = read_inputs(replace(self.description, reading=reading), source, labelled)

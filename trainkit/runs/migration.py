@@ -70,8 +70,10 @@ def description(values: Values, folder: Folder) -> Values:
     target = {"names": values["targets"], "classes": classes, "shape": values["target_shape"]}
     if classes:
         target |= {"field": "classes", "ignored": None, "by_number": kind == "images", "dtype": None}
+        target |= {"shares": []}
     else:
         target |= {"field": "quantity", "center": values["target_center"], "scale": values["target_scale"], "span": []}
+        target |= {"offset": [], "floor": []}
     found = {"source": kind, "inputs": inputs, "target": target, "reading": reading}
     return found | {"output": "scores", "class_axis": None}
 

@@ -13,6 +13,7 @@ from trainkit.data.fields import Classes
 from trainkit.errors import Mistake
 from trainkit.tasks import class_weights
 from trainkit.tasks.outputs import Forward, gathered
+from trainkit.tasks.ranking import Ranking
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Loss, Task
 
@@ -24,6 +25,7 @@ class Classification(Task, target=Classes):
 
     def settle(self) -> None:
         loss, width = self.criterion, self.target.width
+        self.takes_threshold = width == 2
         self.one_hot = isinstance(loss, DISTANCES + PER_CLASS)
         class_weights.check_length(loss, width)
         plain = self.target.are_indices and not self.target.shape and "float" not in str(self.target.dtype)
@@ -100,28 +102,37 @@ class Classification(Task, target=Classes):
 
     def metric_names(self) -> list[str]:
         count = self.target.width
-        return ["loss", "accuracy", *["top5"] * (count > 5), "f1", *["auroc"] * (count == 2), "log_loss"]
+        of_two = ["auroc", "precision", "recall", "average_precision"] * (count == 2)
+        return ["loss", "accuracy", *["top5"] * (count > 5), "f1", *of_two, "log_loss"]
 
     def count(self, tally: Tally, output: Tensor, y: Tensor) -> None:
         count, y = self.target.width, y.cpu()
         counted = slice(None) if self.target.ignored is None else y != self.target.ignored
-        guess, y = output.argmax(1).cpu()[counted], y[counted]
-        tally.add_mean("accuracy", (guess == y).sum(), len(y))
-        if count > 5:
-            tally.add_mean("top5", (output.topk(5).indices.cpu()[counted] == y[:, None]).sum(), len(y))
-        tally.add("classes", torch.stack([torch.bincount(v, minlength=count) for v in (y[guess == y], guess, y)]))
+        output, y = output.cpu()[counted], y[counted]
         if count == 2 or tally.monitored == "log_loss":  # else it would mostly repeat the loss
-            answer = self.answer(output.cpu().double())[counted]
-            if count == 2:
-                tally.add("ranked", [torch.stack([answer[:, 1], y])])
+            answer = self.answer(output.double())
             if tally.monitored == "log_loss":
                 tally.add_mean("log_loss", -answer.gather(1, y[:, None]).clamp(min=1e-15).log().sum(), len(y))
+        if count == 2:
+            tally.add("ranked", [torch.stack([answer[:, self.target.positive], y == self.target.positive])])
+            return
+        guess = output.argmax(1)
+        tally.add_mean("accuracy", (guess == y).sum(), len(y))
+        if count > 5:
+            tally.add_mean("top5", (output.topk(5).indices == y[:, None]).sum(), len(y))
+        tally.add("classes", torch.stack([torch.bincount(v, minlength=count) for v in (y[guess == y], guess, y)]))
 
     def scores(self, tally: Tally) -> dict[str, float]:
-        # Macro F1 over the classes that occur or are guessed. torchmetrics would build a classes x classes matrix.
-        hits, guessed, true = tally.sums["classes"].double()
-        scores = {"f1": float((2 * hits / (guessed + true)).nanmean())}
-        return scores | ({"auroc": _auroc(*torch.cat(tally.sums["ranked"], 1))} if "ranked" in tally.sums else {})
+        if "classes" in tally.sums:
+            # Macro F1 over the classes that occur or are guessed. torchmetrics would build a classes x classes matrix.
+            hits, guessed, true = tally.sums["classes"].double()
+            return {"f1": float((2 * hits / (guessed + true)).nanmean())}
+        probabilities, true = torch.cat(tally.sums["ranked"], 1)
+        ranking = Ranking(probabilities, true.bool())
+        decided = {"accuracy": ranking.accuracy, "f1": ranking.macro_f1}
+        decided |= {"precision": ranking.precision, "recall": ranking.recall}
+        ranked = {"auroc": ranking.auroc(), "average_precision": ranking.average_precision()}
+        return self.at_threshold(tally, ranking, decided) | ranked
 
     def for_binary_metrics(self, output: Tensor, y: Tensor) -> Pair:
         return self.answer(self.shaped(output, len(y)))[:, -1], y.to(output.device)
@@ -137,7 +148,8 @@ class Classification(Task, target=Classes):
 
         def reduced(answers: Tensor, y: Tensor) -> Tensor:
             truth = answers.gather(1, y.clamp(0, self.target.width - 1)[:, None])[:, 0]
-            return torch.stack([*answers.max(1), y, truth], 1)
+            guess = self.decide(answers)
+            return torch.stack([answers.gather(1, guess[:, None])[:, 0], guess, y, truth], 1)
 
         sureness, guess, y, truth = gathered((reduced(*pair) for pair in self.answers(split, forward)), len(split)).T
         guess, y, classes = guess.long(), y.long(), self.target.classes
@@ -153,12 +165,3 @@ class Classification(Task, target=Classes):
             for row, (true, guess) in guesses.items()
         ]
         return figures | ({"worst_mistakes": "\n".join(lines)} if lines else {})
-
-
-def _auroc(scores: Tensor, y: Tensor) -> float:
-    """How often a positive row outranks a negative one."""
-    negatives, positives = scores[y == 0].sort().values, scores[y == 1]
-    if not len(negatives) or not len(positives):
-        return 0.5
-    below, not_above = (torch.searchsorted(negatives, positives, side=side) for side in ("left", "right"))
-    return float((below + not_above).double().mean() / (2 * len(negatives)))

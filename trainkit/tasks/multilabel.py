@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from trainkit.data.dataset import Pair
 from trainkit.data.fields import Labels
 from trainkit.tasks import class_weights
+from trainkit.tasks.ranking import Ranking, all_right
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, Task
 
@@ -17,6 +18,7 @@ class Multilabel(Task, target=Labels):
     def settle(self) -> None:
         if isinstance(self.criterion, OVER_CLASSES):
             raise self.refuse_loss("several labels for each row", "Use loss=bce.")
+        self.takes_threshold = True
         class_weights.check_length(self.criterion, self.target.width)
         self.gives_probabilities |= isinstance(self.criterion, DISTANCES)
         self.gives_probabilities &= not isinstance(self.criterion, nn.BCEWithLogitsLoss)
@@ -31,12 +33,21 @@ class Multilabel(Task, target=Labels):
         return ["loss", "accuracy", "f1", "log_loss"]
 
     def count(self, tally: Tally, output: Tensor, y: Tensor) -> None:
-        answer, y = self.answer(output).cpu(), y.cpu()
-        guess, true = answer > 0.5, y > 0.5
+        answer, y = self.answer(output.cpu().double()), y.cpu()
+        guess, true = self.decide(answer), y > 0.5
+        if tally.tunes:
+            tally.add("ranked", [torch.stack([answer, true])])
         tally.add_mean("accuracy", (guess == true).all(1).sum(), len(y))
         tally.add_mean("f1", 2 * (guess & true).sum(), guess.sum() + true.sum())
         if tally.monitored == "log_loss":
             tally.add_mean("log_loss", F.binary_cross_entropy(answer, y.to(answer), reduction="sum"), y.numel())
+
+    def scores(self, tally: Tally) -> dict[str, float]:
+        if not tally.tunes:
+            return {}
+        probabilities, true = torch.cat(tally.sums["ranked"], 1)
+        ranking, accuracy = Ranking(probabilities, true.bool()), all_right(probabilities, true.bool())
+        return self.at_threshold(tally, ranking, {"accuracy": accuracy, "f1": ranking.f1})
 
     def for_metrics(self, output: Tensor, y: Tensor) -> Pair:
         return output, y.to(output.device, torch.long)

@@ -20,8 +20,9 @@ class OwnLoss(Task):
     def settle(self) -> None:
         self.summed = False
         self.names = ["loss"]  # all that it has been seen to give
-        if self.terms.scale_target is True:
-            raise Mistake(f"data.scale_target=true cannot apply: {self.WHY}. Set it to auto.")
+        if self.terms.scale_target in (True, "log"):
+            given = str(self.terms.scale_target).lower()
+            raise Mistake(f"data.scale_target={given} cannot apply: {self.WHY}. Set it to auto.")
 
     def encode(self, y: Tensor) -> Tensor:
         return self.target.as_given(y, self.dtype)

@@ -1,5 +1,6 @@
 """One or more numbers for each row."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ from trainkit.data.dataset import Pair, Split
 from trainkit.data.description import Description
 from trainkit.data.fields import Quantity
 from trainkit.data.fields.scaling import needs_double
+from trainkit.errors import Mistake
 from trainkit.tasks.outputs import Forward, called, gathered
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Task
@@ -34,6 +36,8 @@ class Regression(Task, target=Quantity):
         auto, scalable = terms.scale_target == "auto", bool(target.center) and not of_shares
         wanted = not self.own_loss and not (terms.own_model and prepared) if auto else terms.scale_target
         self.scales_target = scalable and bool(wanted)
+        if target.offset and of_shares:
+            raise Mistake(f"data.scale_target=log does not suit loss '{terms.loss_name}', which takes shares.")
         self.in_logs = not self.scales_target and (isinstance(loss, nn.KLDivLoss) or getattr(loss, "log_input", False))
         # A built-in model starts with outputs near 0, and would take long to reach the target's units by itself.
         self.scales_output = scalable and auto and self.own_loss and not (terms.own_model or self.in_logs)
@@ -42,6 +46,8 @@ class Regression(Task, target=Quantity):
         # In float64 and on the CPU, whatever the device: targets can be large numbers that differ little.
         self.center = torch.tensor(target.center if scaled else 0, dtype=torch.float64)
         self.scale = torch.tensor(target.scale if scaled else 1, dtype=torch.float64)
+        self.offset = torch.tensor(target.offset or 0, dtype=torch.float64)
+        self.floor = torch.tensor([-math.inf if each is None else each for each in target.floor])
         self.units = [each.to(self.device, self.dtype) for each in (self.center, self.scale)]
 
     @classmethod
@@ -54,6 +60,7 @@ class Regression(Task, target=Quantity):
 
     def encode(self, y: Tensor) -> Tensor:
         if self.scales_target:
+            y = self.target.logs(y) if self.target.offset else y
             return ((y - self.center.to(y.device)) / self.scale.to(y.device)).to(self.dtype)
         return self.target.as_given(y, self.dtype) if self.own_loss else y.to(self.dtype)
 
@@ -72,13 +79,17 @@ class Regression(Task, target=Quantity):
             return output.softmax(1)
         if self.in_logs:
             return output.exp()
-        return output * self.scale.to(output.dtype) + self.center.to(output.dtype)
+        values = output * self.scale.to(output) + self.center.to(output)
+        values = values.exp() - self.offset.to(output) if self.target.offset else values
+        return values.maximum(self.floor.to(output)) if self.target.floor else values
 
     def forward(self, x: Tensor) -> Tensor:
         output = self.shaped(called(self.model, self.preprocess(x)), x.shape[0])
         return self.answer(output.double() if self.needs_double else output)
 
     def tolerance(self, answers: Tensor) -> Tensor:
+        if self.target.offset:
+            return answers.abs() + self.offset
         return self.scale + (answers - self.center).abs()
 
     def metric_names(self) -> list[str]:
@@ -108,6 +119,8 @@ class Regression(Task, target=Quantity):
         return tuple(each.reshape(len(y), *shape).to(self.device, self.dtype) for each in (values, y))  # type: ignore[return-value]
 
     def treatment(self) -> list[str]:
+        if self.target.offset:
+            return ["the targets' logarithms are standardised"]
         if self.scales_output:
             return ["the model's output is brought to the target's units"]
         return [

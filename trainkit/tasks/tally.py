@@ -24,6 +24,7 @@ class Tally:
         self.ratios: dict[str, Any] = {}  # each a sum and its weight
         self.sums: dict[str, Any] = {}  # tensors on the CPU, or lists of them
         self.batches, self.seeds = 0, seeds
+        self.tunes = False  # whether these rows choose the threshold
         for metric in filter(keeps_state, metrics.values()):
             metric.to(device).reset()
 

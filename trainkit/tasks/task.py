@@ -1,7 +1,7 @@
 """A model with its preprocessing and its loss: raw rows in; a loss, scores or answers out."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
@@ -17,6 +17,7 @@ from trainkit.data.fields import Target
 from trainkit.data.nested import moved
 from trainkit.errors import Mistake
 from trainkit.tasks.outputs import Forward, broadcasts, called, ends_in_sigmoid
+from trainkit.tasks.ranking import USUAL, Ranking
 from trainkit.tasks.tally import Tally, is_binary
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
@@ -42,6 +43,7 @@ class Terms:
     own_code: bool = False  # whether any part is the user's, and so may draw on any random generator
     scale_target: bool | str = "auto"
     metrics: Mapping[str, Any] = field(default_factory=dict)  # the user's
+    threshold: float | str = USUAL  # or the score that it maximises
 
 
 class Task(nn.Module):
@@ -53,6 +55,7 @@ class Task(nn.Module):
     FLAT: ClassVar[bool] = True  # whether the output is (rows, width), as the speed-ups need
     IN_ROWS: ClassVar[bool] = True  # whether the reported train/loss weighs each step by its rows
     may_weigh_nothing = False  # whether a batch's weight may be 0 while its sum is not, as with label smoothing
+    takes_threshold = False
 
     def __init_subclass__(cls, target: type[Target] | None = None) -> None:
         if target:
@@ -78,6 +81,8 @@ class Task(nn.Module):
         self.fixed_modules = [] if terms.own_code else list(self.learned.modules())
         self.reshapes: bool | None = None
         self.settle()
+        self.threshold = USUAL
+        self.set_threshold(terms.threshold)
 
     # What a subclass says.
 
@@ -190,6 +195,25 @@ class Task(nn.Module):
     def load(self, checkpoint: dict[str, Any]) -> None:
         self.model.load_state_dict(checkpoint["state_dict"])
         self.of_loss.load_state_dict(checkpoint.get("loss", {}))
+        if self.tuned_for:
+            self.threshold = checkpoint.get("metrics", {}).get("val/threshold", USUAL)
+
+    def set_threshold(self, threshold: float | str) -> None:
+        if threshold != USUAL and not self.takes_threshold:
+            raise Mistake(f"threshold={threshold} needs two classes, or labels, and a built-in task. Remove it.")
+        self.tuned_for = threshold if isinstance(threshold, str) else None
+        self.threshold = self.threshold if isinstance(threshold, str) else threshold
+
+    def at_threshold(
+        self, tally: Tally, ranking: Ranking, scores: Mapping[str, Callable[[Tensor], Tensor]]
+    ) -> dict[str, float]:
+        """At the run's; or at the best one for these rows, which is then reported with them."""
+        threshold = ranking.best(scores[self.tuned_for or ""]) if tally.tunes else self.threshold
+        found = {name: float(score(torch.tensor(threshold, dtype=torch.float64))) for name, score in scores.items()}
+        return found | ({"threshold": threshold} if tally.tunes else {})
+
+    def decide(self, answers: Tensor) -> Tensor:
+        return self.target.decide(answers, self.threshold)
 
     def autocast(self) -> AbstractContextManager[Any]:
         # No cache of cast weights: it would go stale inside a CUDA graph.
@@ -261,7 +285,9 @@ class Task(nn.Module):
     def new_tally(self, split: str, monitor: str = "") -> Tally:
         in_full = (split, monitor) != ("train", "train/loss")
         metrics, monitored = self.terms.metrics if in_full else {}, monitor.partition("/")[2]
-        return Tally(metrics, self.device, monitored, in_full, seeds=self.terms.own_code)
+        tally = Tally(metrics, self.device, monitored, in_full, seeds=self.terms.own_code)
+        tally.tunes = split == "val" and bool(self.tuned_for)
+        return tally
 
     def result(self, tally: Tally, split: str, ranks: devices.Ranks = devices.Ranks()) -> dict[str, float]:
         tally.merge(ranks)

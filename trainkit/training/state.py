@@ -59,7 +59,7 @@ class State:
 
     def load_best(self) -> None:
         assert self.best is not None
-        self.recipe.task.load({"state_dict": self.best, "loss": self.best_of_loss})
+        self.recipe.task.load({"state_dict": self.best, "loss": self.best_of_loss, "metrics": self.progress.best})
 
     def consider(self, scores: dict[str, float]) -> None:
         """Keeps the present weights if `scores` are the best so far."""

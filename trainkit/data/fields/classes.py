@@ -17,6 +17,8 @@ from trainkit.files import as_text
 
 MAX_CLASSES = 250_000
 WHOLE = re.compile(r"(0|-?[1-9]\d{0,17})(\.0+)?")
+RARE = 0.4
+NEGATIVE = re.compile(r"(?i)'?(0|0\.0+|-1|n|no|f|false|neg|negative)'?")
 
 
 def labels_in(y: np.ndarray) -> np.ndarray | None:
@@ -29,6 +31,10 @@ def labels_in(y: np.ndarray) -> np.ndarray | None:
     return y.ravel().astype(np.int64) if whole else y.ravel()
 
 
+def odds_against(shares: list[float]) -> list[float]:
+    return [(1 - share) / share if 0 < share < 1 else 1.0 for share in shares]
+
+
 @dataclass
 class Classes(Target):
     ignored: int | None = None
@@ -36,8 +42,24 @@ class Classes(Target):
     # One target as the user's array or Dataset had it, if it was numbers.
     shape: list[int] = field(default_factory=list)
     dtype: str | None = None
+    shares: list[float] = field(default_factory=list)  # of the training rows
 
     TASK = "classification"
+
+    def fit(self, values: np.ndarray, rows: np.ndarray) -> None:
+        counts = self.counts(torch.from_numpy(values[rows])).double()
+        self.shares = (counts / counts.sum().clamp(min=1)).tolist()
+
+    @property
+    def positive(self) -> int:
+        """Which of two classes is the one to find. It is the second, unless the first is rare and not a plain no."""
+        return int(not self.shares or self.shares[0] >= RARE or bool(NEGATIVE.fullmatch(self.classes[0])))
+
+    def balance(self, against_the_rest: bool) -> list[float]:
+        if against_the_rest:
+            return odds_against(self.shares)
+        present = sum(map(bool, self.shares))
+        return [1 / (present * share) if share else 1.0 for share in self.shares]
 
     def encode(self, y: np.ndarray, what: str) -> np.ndarray:
         labels = labels_in(y)
@@ -88,13 +110,16 @@ class Classes(Target):
         order = counts.argsort(descending=True, stable=True).tolist()
         shares = (counts / counts.sum()).tolist()
         balance = listing((f"{self.classes[index]} {shares[index]:.1%}" for index in order), 6)
+        balance += f"; {self.classes[self.positive]} is the positive one" * (self.width == 2)
         return (
             f"classification{' (data.task=regression changes that)' * inferred}, {self.outputs()}: {balance}",
             f"always guessing the majority scores {split}/accuracy {cell((others[order[0]] / others.sum()).item())}",
         )
 
-    def decide(self, answers: Tensor) -> Tensor:
-        return answers.argmax(1)
+    def decide(self, answers: Tensor, threshold: float) -> Tensor:
+        if self.width > 2:
+            return answers.argmax(1)
+        return torch.where(answers[:, self.positive] > threshold, self.positive, 1 - self.positive)
 
     def decode(self, decided: np.ndarray) -> np.ndarray:
         """Classes that were whole numbers or booleans come back as those, so that they compare equal to the labels."""
@@ -105,8 +130,11 @@ class Classes(Target):
             return np.array([name.lower() == "true" for name in classes])[decided]
         return np.array(classes)[decided]
 
-    def columns(self, answers: np.ndarray) -> list[tuple[str, Any]]:
+    def columns(self, answers: np.ndarray, decided: np.ndarray) -> list[tuple[str, Any]]:
         import pyarrow as pa
 
-        chosen = pa.array(map(as_text, self.classes)).take(answers.argmax(1))
+        chosen = pa.array(map(as_text, self.classes)).take(decided)
         return [("prediction", chosen), *zip((f"p_{name}" for name in self.classes), answers.T.astype(np.float32))]
+
+    def about(self) -> dict[str, Any]:
+        return super().about() | ({"positive": self.classes[self.positive]} if self.width == 2 else {})

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainkit.errors import Mistake
+
 
 @dataclass
 class Field:
@@ -116,6 +118,10 @@ class Target(Field):
         """Whole numbers from 0, of which each split should get its share."""
         return None
 
+    def balance(self, against_the_rest: bool) -> list[float]:
+        """Weights that make each class count the same: as all others do, or `against_the_rest` as they do together."""
+        raise Mistake("loss.weight=balanced needs one class for each row, or labels. Give numbers, or remove it.")
+
     def outputs(self) -> str:
         """For the header."""
         raise NotImplementedError
@@ -124,7 +130,7 @@ class Target(Field):
         """The task with its balance, and the score to beat. `inferred` says that it could be another task."""
         return None
 
-    def decide(self, answers: Tensor) -> Tensor:
+    def decide(self, answers: Tensor, threshold: float) -> Tensor:
         """From probabilities to the choice among them."""
         return answers
 
@@ -132,7 +138,7 @@ class Target(Field):
         """As the user's own targets are."""
         return decided
 
-    def columns(self, answers: np.ndarray) -> list[tuple[str, Any]]:
+    def columns(self, answers: np.ndarray, decided: np.ndarray) -> list[tuple[str, Any]]:
         """Of a file of predictions: each one's name, and its values."""
         raise NotImplementedError
 

@@ -1,13 +1,15 @@
 """Any number of labels for each row, held as (rows, labels) of 0 and 1."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from trainkit.console import cell
+from trainkit.data.fields.classes import odds_against
 from trainkit.data.fields.field import Target
+from trainkit.data.rows import blocks
 from trainkit.errors import Mistake, counted, listing
 from trainkit.files import as_text
 
@@ -15,8 +17,15 @@ from trainkit.files import as_text
 @dataclass
 class Labels(Target):
     separator: str | None = None  # if they come joined in one column
+    shares: list[float] = field(default_factory=list)  # of the training rows that have each
 
     TASK = "multilabel"
+
+    def fit(self, values: np.ndarray, rows: np.ndarray) -> None:
+        self.shares = (np.sum([block.sum(0, float) for block in blocks(values, rows)], 0) / len(rows)).tolist()
+
+    def balance(self, against_the_rest: bool) -> list[float]:
+        return odds_against(self.shares)
 
     def encode(self, y: np.ndarray, what: str) -> np.ndarray:
         if y.dtype.kind not in "biuf" or y.size != len(y) * self.width or not np.isin(y, (0, 1)).all():
@@ -35,14 +44,14 @@ class Labels(Target):
             f"always guessing every label scores {split}/f1 {cell(2 * share / (1 + share))}",
         )
 
-    def decide(self, answers: Tensor) -> Tensor:
-        return answers > 0.5
+    def decide(self, answers: Tensor, threshold: float) -> Tensor:
+        return answers > threshold
 
     def decode(self, decided: np.ndarray) -> np.ndarray:
         return decided.astype(np.int64)
 
-    def columns(self, answers: np.ndarray) -> list[tuple[str, Any]]:
-        chosen, classes = answers > 0.5, np.array(self.classes)
+    def columns(self, answers: np.ndarray, decided: np.ndarray) -> list[tuple[str, Any]]:
+        chosen, classes = decided, np.array(self.classes)
         if self.separator:
             guesses: Any = [("prediction", [as_text(self.separator.join(classes[row])) for row in chosen])]
         else:

@@ -47,10 +47,10 @@ class Positions(Target):
     def outputs(self) -> str:
         return f"{self.count:,} classes at each position"
 
-    def decide(self, answers: Tensor) -> Tensor:
+    def decide(self, answers: Tensor, threshold: float) -> Tensor:
         return answers.argmax(-1)
 
-    def columns(self, answers: np.ndarray) -> list[tuple[str, Any]]:
+    def columns(self, answers: np.ndarray, decided: np.ndarray) -> list[tuple[str, Any]]:
         raise Mistake("this run gives a class for each position, which no table holds. In Python, use run.predict(x).")
 
     def about(self) -> dict[str, Any]:

@@ -12,6 +12,8 @@ from trainkit.data.fields.field import Target
 from trainkit.data.fields.scaling import moments
 from trainkit.errors import Mistake, counted
 
+FAR_BELOW = 5  # standard deviations
+
 
 @dataclass
 class Quantity(Target):
@@ -20,6 +22,9 @@ class Quantity(Target):
     center: list[float] = field(default_factory=list)
     scale: list[float] = field(default_factory=list)
     span: list[float] = field(default_factory=list)  # the least value and the greatest
+    # Each of these is empty unless the run asks for it, and then has a number for each value.
+    offset: list[float] = field(default_factory=list)  # `center` and `scale` are of log(value + offset)
+    floor: list[float | None] = field(default_factory=list)  # no answer lies below it
 
     TASK = "regression"
 
@@ -30,8 +35,26 @@ class Quantity(Target):
         )
 
     def fit(self, values: np.ndarray, rows: np.ndarray) -> None:
-        self.center, self.scale = moments(values, rows)
+        if self.offset:
+            self._fit_logs(values[rows])
+        else:
+            self.center, self.scale = moments(values, rows)
         self.span = [float(values.min(1)[rows].min()), float(values.max(1)[rows].max())]
+
+    def _fit_logs(self, values: np.ndarray) -> None:
+        """Where there are zeros, the least other value is added, so that counts get log(1 + y)."""
+        if (least := values.min(0)).min() < 0:
+            name = self.names[least.argmin()]
+            raise Mistake(f"data.scale_target=log takes no negative target, but {name} goes down to {least.min():g}.")
+        next_least = values.min(0, where=values > 0, initial=np.inf)
+        self.offset = np.where(least > 0, 0, np.nan_to_num(next_least, posinf=1)).tolist()
+        self.center, self.scale = moments(np.log(values + self.offset), np.arange(len(values)))
+
+    def logs(self, y: Tensor) -> Tensor:
+        """A held-out value may have none. It then counts as a very small one."""
+        least = (y.new_tensor(self.center) - FAR_BELOW * y.new_tensor(self.scale)).exp()
+        shifted = y + y.new_tensor(self.offset)
+        return torch.where(shifted > 0, shifted, least).log()
 
     def encode(self, y: np.ndarray, what: str) -> np.ndarray:
         if y.dtype.kind not in "biuf" or y.size != len(y) * self.width or not np.isfinite(y).all():
@@ -55,5 +78,5 @@ class Quantity(Target):
     def decode(self, decided: np.ndarray) -> np.ndarray:
         return decided[:, 0] if self.width == 1 else decided
 
-    def columns(self, answers: np.ndarray) -> list[tuple[str, Any]]:
+    def columns(self, answers: np.ndarray, decided: np.ndarray) -> list[tuple[str, Any]]:
         return list(zip(["prediction"] if self.width == 1 else (f"prediction_{n}" for n in self.names), answers.T))
