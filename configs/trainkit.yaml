@@ -26,6 +26,7 @@ compute_loss: null  # {_target_: file.function}, called with the model and a bat
 metrics: {}         # more scores: {NAME: {_target_: ...}}
 freeze: []          # patterns of parameters that are not trained, such as backbone.*
 ema: null           # a decay: an average of the weights is scored and kept
+folds: auto         # members of an ensemble, each validated on its own fold; auto: 1, but for a table's mlp
 threshold: 0.5      # for two classes or labels; or f1 or accuracy, to maximise on validation
 fast: true          # false turns every speed-up off
 compile: false      # torch.compile, for large models

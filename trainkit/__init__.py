@@ -3,10 +3,10 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from trainkit.api import Mistake, Run, RunFailed, Sweep, check, load, lr_find, resume, sweep, train
+    from trainkit.api import Mistake, Run, RunFailed, Sweep, check, explain, load, lr_find, resume, sweep, train
 
 __version__ = "0.2.0"
-__all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "load", "lr_find", "resume", "sweep", "train"]
+__all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "explain", "load", "lr_find", "resume", "sweep", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -23,9 +23,10 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import nn
 
+    from trainkit.jobs.explain import Explanation
     from trainkit.jobs.trained import Trained
 
-__all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "load", "lr_find", "resume", "sweep", "train"]
+__all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "explain", "load", "lr_find", "resume", "sweep", "train"]
 
 
 class Run:
@@ -56,7 +57,7 @@ class Run:
     @cached_property
     def model(self) -> "nn.Module":
         """A plain module with the best weights, on the CPU and in eval mode. It takes what `preprocess` gives."""
-        return self._trained.plain().model
+        return self._trained.model()
 
     @cached_property
     def preprocess(self) -> "nn.Module":
@@ -92,6 +93,14 @@ class Run:
     def evaluate(self, inputs: Any = None, *overrides: str) -> dict[str, float]:
         """Scores the test split, or labelled `inputs`: a file, a folder, a DataFrame or an (x, y) pair."""
         return self._trained.evaluate(inputs, parse_all(overrides))
+
+    def explain(self, inputs: Any = None, *overrides: str) -> "Explanation":
+        """What the model uses and where it fails, on held-out rows or on labelled `inputs`. It writes in the run."""
+        house_matplotlib()
+        with slow_imports():
+            from trainkit.jobs.explain import explain
+
+        return explain(self._trained, inputs, parse_all(overrides))
 
     def export(self, path: str | Path | None = None, format: str | None = None) -> Path:
         """Writes a standalone model, `onnx` or `pt2`, and checks it against this one."""
@@ -177,6 +186,11 @@ def lr_find(
 def load(path: str | Path, trust: bool = False) -> Run:
     """Opens a run, or the winner of a sweep. `trust` allows the code that someone else's run names."""
     return Run(open_run(path), trust)
+
+
+def explain(path: str | Path, inputs: Any = None, *overrides: str, trust: bool = False) -> "Explanation":
+    """`load(path).explain(inputs)`"""
+    return load(path, trust).explain(inputs, *overrides)
 
 
 @_unattended()

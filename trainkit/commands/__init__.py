@@ -1,6 +1,7 @@
 """Arguments in, messages out. Each command is a module with a `main`, imported only when it is used."""
 
 import argparse
+from pathlib import Path
 from typing import NoReturn
 
 from trainkit.errors import Mistake
@@ -11,6 +12,7 @@ COMMANDS = {
     "lr-find": "Suggest a learning rate, and draw loss against rate.",
     "resume": "Continue a run or a sweep in place.",
     "evaluate": "Score the best checkpoint on the test split, or on labelled input.",
+    "explain": "Show which columns a run uses, and the rows on which it fails.",
     "predict": "Write a CSV row for each input row or image.",
     "export": "Write a standalone ONNX or pt2 model.",
     "runs": "List runs: status, the settings that differ, the metrics.",
@@ -35,6 +37,16 @@ class Parser(argparse.ArgumentParser):
     def add_run(self, help: str = "a run folder, or a sweep folder for its winner") -> None:
         self.add_argument("run", metavar="RUN", help=help)
         self.add_trust()
+
+    def parse_with_labelled_input(self, arguments: list[str]) -> argparse.Namespace:
+        """RUN [INPUT] [KEY=VALUE ...]"""
+        self.add_run()
+        self.add_argument("input", nargs="?", metavar="INPUT", help="a labelled table, class folders, or an .npz")
+        self.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="threshold=; data.path= for moved data")
+        given = self.parse_intermixed_args(arguments)
+        if given.input and "=" in given.input and not Path(given.input).exists():
+            given.input, given.overrides = None, [given.input, *given.overrides]
+        return given
 
     def add_config(self) -> None:
         self.add_argument("overrides", nargs="*", metavar="KEY=VALUE")

@@ -74,6 +74,7 @@ RULES: dict[str, Rule] = {
     "freeze": list_of(PATTERN),
     "ema": INSIDE._replace(text="a decay above 0 and below 1") | NULL,
     "threshold": INSIDE | one_of("f1", "accuracy"),  # precision and recall are each best at one end
+    "folds": whole(1, 100) | one_of("auto"),
     "vars": MAPPING,
     "patience": COUNT | NULL,
     "init": TEXT | NULL,

@@ -47,9 +47,9 @@ def with_the_same_data(source: Path, config: Config) -> Path | None:
     """The run in `source`, if `config` repeats its data settings. Then it must repeat its rows too."""
     with suppress(Mistake):
         folder = open_run(source)
-        theirs = migration.config(folder.config, folder).get("data", {})
-        if all(
-            theirs.get(key) == value
+        theirs = migration.config(folder.config, folder)
+        if theirs.get("folds") == config["folds"] and all(
+            theirs.get("data", {}).get(key) == value
             for key, value in config["data"].items()
             if key not in ("path", "test_path", "augment", "scale_target", "collate", "workers")
         ):

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from trainkit.data import copies
-from trainkit.data.dataset import Data, Split
+from trainkit.data.dataset import Data, Split, in_order
 from trainkit.data.description import Description
 from trainkit.data.rows import fingerprint
 from trainkit.data.splits import Rows, Splitter
@@ -44,8 +44,7 @@ def with_splits(name: str, description: Description, given: dict[str, Arrays], r
     description.target.fit(y, rows["train"])
     splits = {split: Split.of(x, y, index) for split, index in rows.items()}
     splits |= {split: Split.of(*pair) for split, pair in given.items() if split != "train"}
-    splits = {split: splits[split] for split in ("train", "val", "test") if split in splits}
-    return Data(name, description, splits, fingerprint_of(description, given, rows))
+    return Data(name, description, in_order(splits), fingerprint_of(description, given, rows))
 
 
 def fingerprint_of(description: Description, given: dict[str, Arrays], rows: Rows) -> str:

@@ -23,11 +23,15 @@ class Batch(NamedTuple):
     y: Any  # None where `x` is all that the user's Dataset gave
     rows: int
     share: float = 1  # scales this batch's loss, so that a step's batches on all ranks add up to one large batch
+    member: int | None = None  # the only one of an ensemble that has not been trained on these rows
 
     @property
     def items(self) -> Any:
         """As the user's own code sees it."""
         return self.x if self.y is None else (self.x, self.y)
+
+
+NO_ROWS = Batch(None, None, 0)
 
 
 class Chunk(NamedTuple):
@@ -134,7 +138,7 @@ class Batches:
 
 def _with_own_inputs(step: list[Batch]) -> list[Batch]:
     """Views of one tensor do not allow a user's `x += self.position`."""
-    return [Batch(x.clone(), y, rows, share) for x, y, rows, share in step]
+    return [batch._replace(x=batch.x.clone()) for batch in step]
 
 
 @dataclass
@@ -149,7 +153,11 @@ class Scoring:
     reusable: bool = False  # whether a split of one batch may be prepared just once
 
     def __len__(self) -> int:
-        return math.ceil(len(self.split) / self.world / self.batch_size)
+        return sum(math.ceil((stop - start) / self.world / self.batch_size) for start, stop in self._spans)
+
+    @property
+    def _spans(self) -> list[tuple[int, int]]:
+        return list(pairwise(self.split.edges or (0, len(self.split))))
 
     def __iter__(self) -> Iterator[Batch]:
         return iter(self._whole or self._read())
@@ -159,8 +167,8 @@ class Scoring:
         return list(self._read()) if self.reusable and len(self) == 1 else None
 
     def _read(self) -> Iterator[Batch]:
-        mine = torch.arange(len(self.split)).tensor_split(self.world)[self.rank]
-        indices = mine.split(self.batch_size) if len(mine) else ()
-        for index, (x, y) in zip(indices, self.split.read(indices)):
-            yield Batch(self.prepare(x), y, len(index))
-        yield from [Batch(None, None, 0)] * (len(self) - len(indices))
+        mine = [torch.arange(*span).tensor_split(self.world)[self.rank] for span in self._spans]
+        parts = [(fold, index) for fold, rows in enumerate(mine) if len(rows) for index in rows.split(self.batch_size)]
+        for (fold, index), (x, y) in zip(parts, self.split.read([index for _, index in parts])):
+            yield Batch(self.prepare(x), y, len(index), member=fold if self.split.edges else None)
+        yield from [NO_ROWS] * (len(self) - len(parts))

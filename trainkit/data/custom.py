@@ -12,7 +12,7 @@ from torch.utils.data import IterableDataset
 
 from trainkit.data import depth, fields, targets
 from trainkit.data.assemble import missing_splits
-from trainkit.data.dataset import Data, Split
+from trainkit.data.dataset import Data, Split, in_order
 from trainkit.data.description import Description
 from trainkit.data.fields import Anything, Input, Target, Unread
 from trainkit.data.nested import leaves
@@ -71,9 +71,7 @@ def from_dataset(
             rows, y, torch.from_numpy(index), inputs, target, rows.loader(workers)
         )
 
-    splits: dict[str, Split] = {
-        split: split_of(*owners[split]) for split in ("train", "val", "test") if split in owners
-    }
+    splits = in_order({split: split_of(*owner) for split, owner in owners.items()})
     seen = (leaf.detach().to_dense().flatten().view(torch.uint8).numpy() for leaf in leaves(list(samples.values())))
     lengths = [] if ys else [len(dataset) for dataset in datasets.values()]
     content = fingerprint(target.classes, *seen, *lengths, *ys.values(), *cut.values())

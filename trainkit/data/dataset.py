@@ -1,6 +1,7 @@
 """A data set that is ready to train on: its description and its splits."""
 
-from collections.abc import Iterable, Iterator
+import itertools
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
@@ -10,10 +11,16 @@ from torch import Tensor
 
 from trainkit.data.description import Description
 from trainkit.data.fields import Target
+from trainkit.data.folds import FOLD
 from trainkit.data.nested import leaves, mapped
 from trainkit.data.rows import take
 
 Pair = tuple[Any, Any]  # inputs, and their targets or None
+Origin = list[tuple[str, Any]]  # where some rows come from, and what they hold there: names, each with a cell for each
+
+
+def numbered(rows: np.ndarray) -> Origin:
+    return [("row", (rows + 1).tolist())]
 
 
 def has_target(y: np.ndarray) -> np.ndarray:
@@ -28,6 +35,8 @@ class Split:
     x: Any  # a tensor, a memory map, or tensors in a tuple or a dict
     y: Any  # a tensor, or None
     rows: Tensor
+    # In an ensemble's validation split: where each member's own fold starts, and where the last ends.
+    edges: tuple[int, ...] = field(default=(), kw_only=True)
 
     JOINS: ClassVar[bool] = True  # whether several batches can be read as one, and cut apart
 
@@ -60,6 +69,12 @@ class Split:
     def first(self, count: int) -> Pair:
         return next(self.read([torch.arange(min(count, len(self)))]))
 
+    def of_rows(self, rows: Tensor) -> "Split":
+        return replace(self, rows=rows, edges=())
+
+    def folds(self) -> list[Tensor]:
+        return [self.rows[start:stop] for start, stop in itertools.pairwise(self.edges)]
+
     def fitted(self, target: Target) -> Target:
         """A copy that has learned from these rows."""
         target = replace(target)
@@ -75,6 +90,14 @@ class Split:
         return replace(self, y=torch.where(known, codes[self.y * known], self.y))
 
 
+def in_order(splits: dict[str, Split]) -> dict[str, Split]:
+    """Train, val and test, where there are any. Folds are joined into val."""
+    if folds := [split for name, split in splits.items() if name.startswith(FOLD)]:
+        edges = (0, *itertools.accumulate(map(len, folds)))
+        splits = splits | {"val": replace(folds[0], rows=torch.cat([fold.rows for fold in folds]), edges=edges)}
+    return {name: splits[name] for name in ("train", "val", "test") if name in splits}
+
+
 def _chosen(values: Any, rows: Tensor) -> Any:
     return mapped(values, lambda leaf: leaf.index_select(0, rows))
 
@@ -87,6 +110,7 @@ class Data:
     fingerprint: str
     report: list[str] = field(default_factory=list)
     loaders: Any = None  # in place of splits: what a user's own LightningModule is given
+    origin: Callable[[str, np.ndarray], Origin] = lambda split, rows: numbered(rows)
 
     def to(self, device: torch.device, room: int) -> "Data":
         """Moves the splits whose inputs fit in `room` bytes. Those that share their arrays go on sharing them."""
@@ -97,8 +121,22 @@ class Data:
             if key not in moved and split.x.nbytes <= room:
                 moved[key], room = (split.x.to(device), split.y.to(device)), room - split.x.nbytes
             if key in moved:
-                splits[name] = Split(*moved[key], split.rows.to(device))
+                splits[name] = Split(*moved[key], split.rows.to(device), edges=split.edges)
         return replace(self, splits=splits)
+
+    def splits_of(self, member: int) -> dict[str, Split]:
+        """Of an ensemble's member."""
+        splits = {name: split.of_rows(split.rows) for name, split in self.splits.items() if name != "test"}
+        if folds := self.splits["val"].folds() if "val" in splits else []:
+            splits["val"] = splits["val"].of_rows(folds.pop(member))
+            splits["train"] = splits["train"].of_rows(torch.cat(folds))
+        return splits
+
+    def member(self, number: int) -> "Data":
+        """With the target fitted on that member's training rows alone."""
+        splits = self.splits_of(number)
+        description = replace(self.description, target=splits["train"].fitted(self.description.target), members=[])
+        return replace(self, description=description, splits=splits)
 
     def described(self, description: Description) -> "Data":
         """As a model wants it. Its classes may be more than the present ones."""
@@ -130,6 +168,7 @@ class Inputs:
     id_name: str = "row"
     blanks: list[int] = field(default_factory=list)  # before which rows a line could not be read
     notes: list[str] = field(default_factory=list)
+    origin: Callable[[np.ndarray], Origin] = numbered
 
     def split(self) -> Split:
         return Split.of(self.x, self.y)

@@ -168,6 +168,8 @@ def images(splitter: Splitter, path: str, test_path: str | None = None, size: in
     }
     paths = [file for split in found.values() for files in split.values() for file in files]
     data = _decoded(root.name, ImageCache(paths, list(folders.values()), size), classes, labels, splitter)
+    files = {split: [file for each in found[split].values() for file in each] for split in labels}
+    data.origin = lambda split, rows: [("file", [shown(files.get(split, files["train"])[row]) for row in rows])]
     data.report += [*notes, *data.summary("folder", inferred=False)]
     return data
 

@@ -85,4 +85,5 @@ def _pictures(description: Description, sources: list[Any], root: Path | None, l
                 f"images must be in folders named for the classes ({listing(classes)}), not {listing(unknown)}."
             )
         y = np.array([labels[folder] for folder in folders], np.int64)
-    return Inputs(decode.decode_all(paths, shape, field.ranges), y, names, "file")
+    x = decode.decode_all(paths, shape, field.ranges)
+    return Inputs(x, y, names, "file", origin=lambda rows: [("file", [shown(paths[row]) for row in rows])])

@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from trainkit.data import folds
 from trainkit.data.description import Description
 from trainkit.errors import Mistake, counted
 
@@ -13,7 +14,7 @@ SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation"], "val")
 SMALL_DATA = 1000  # below this many rows, 10% is too few to tell one epoch from another
 ALWAYS_TOGETHER = 4  # copies, however small the data
 DRAWS, CLOSE_ENOUGH = 30, 0.02  # tries at a split with copies, and the share of its rows that may be of the wrong class
-Rows = dict[str, np.ndarray]  # row numbers, by split
+Rows = dict[str, np.ndarray]  # row numbers, by split. With folds, those stand in for val, and train has them all.
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ class Kept:
 
     def cut(self, count: int, held_out: tuple[str, ...]) -> Rows:
         """The rows of the splits that were cut from the source's train."""
-        rows = {name: index for name, index in (self.rows or {}).items() if name in ("train", *held_out)}
+        rows = {name: index for name, index in (self.rows or {}).items() if name in held_out or _is_cut(name)}
         if any(index.max() >= count for index in rows.values()):
             raise Mistake(self.refusal)
         return rows or {"train": np.arange(count)}
@@ -38,6 +39,7 @@ class Splitter:
     val_size: float | None = None
     test_size: float | None = None
     split_seed: int = 0
+    folds: int | None = 1  # None: as many as the rows can afford
     kept: Kept | None = None  # a reader takes its rows from this, if there is one
 
     def shares(self, count: int, held_out: tuple[str, ...]) -> dict[str, float]:
@@ -58,6 +60,30 @@ class Splitter:
         Each class in `labels` is shared out in proportion, and keeps a row in train. Rows of one group stay together.
         With `in_order`, the groups with the highest values are held out, the very highest for the test.
         """
+        rows = self._cut(count, held_out, labels, groups, in_order)
+        return rows if in_order else self._folded(rows, held_out, labels, groups)
+
+    def _folded(
+        self, rows: Rows, held_out: tuple[str, ...], labels: np.ndarray | None, groups: np.ndarray | None
+    ) -> Rows:
+        """The test split stays as it is. Members share a validation split that the user has made or sized."""
+        if self.folds == 1 or "val" not in held_out or self.val_size is not None:
+            return rows
+        pool = np.sort(np.concatenate([rows["train"], rows["val"]]))
+        count = self.folds or min(folds.afforded(len(pool)), len(pool if groups is None else np.unique(groups[pool])))
+        if count == 1:
+            return rows
+        rest = {name: index for name, index in rows.items() if name == "test"}
+        return {"train": pool} | rest | folds.deal(pool, count, labels, groups, self.split_seed)
+
+    def _cut(
+        self,
+        count: int,
+        held_out: tuple[str, ...],
+        labels: np.ndarray | None,
+        groups: np.ndarray | None = None,
+        in_order: bool = False,
+    ) -> Rows:
         shares = self.shares(count, held_out)
         if sum(shares.values()) >= 1:
             raise Mistake("data.val_size and data.test_size leave no rows to train on. Lower them.")
@@ -84,9 +110,9 @@ class Splitter:
         self, count: int, held_out: tuple[str, ...], labels: np.ndarray | None, copies: np.ndarray | None
     ) -> tuple[Rows, list[str]]:
         """A split that keeps `copies` together, yet has the sizes and class shares of one that does not; and notes."""
-        rows, small = self.split(count, held_out, labels), self.small_groups(copies, held_out)
+        rows, small = self._cut(count, held_out, labels), self.small_groups(copies, held_out)
         if copies is None or small is None or len(rows) == 1:
-            return rows, []
+            return self._folded(rows, held_out, labels, None), []
         notes = []
         if together := int(np.sum(small != np.arange(count))):
             notes.append(f"{counted(together, 'duplicate row')}, each kept in its twin's split")
@@ -99,9 +125,10 @@ class Splitter:
         wanted = {name: np.bincount(classes[index], minlength=classes.max() + 1) for name, index in rows.items()}
         for draw in range(DRAWS if together else 0):
             try:
-                drawn = replace(self, split_seed=self.split_seed + (draw << 64)).split(count, held_out, labels, small)
+                drawn = replace(self, split_seed=self.split_seed + (draw << 64))._cut(count, held_out, labels, small)
             except Mistake:
-                return rows, ["too few rows differ, so repeats count as separate observations"]
+                notes = ["too few rows differ, so repeats count as separate observations"]
+                return self._folded(rows, held_out, labels, None), notes
             error = max(
                 np.abs(np.bincount(classes[drawn[name]], minlength=len(counts)) - counts).sum() / counts.sum()
                 for name, counts in wanted.items()
@@ -109,7 +136,7 @@ class Splitter:
             rows, best = (drawn, error) if error < best else (rows, best)
             if best <= CLOSE_ENOUGH:
                 break
-        return rows, notes
+        return self._folded(rows, held_out, labels, small), notes
 
     def small_groups(self, copies: np.ndarray | None, held_out: tuple[str, ...]) -> np.ndarray | None:
         """Without the groups above a tenth of a held-out split, any one of which would skew it."""
@@ -118,6 +145,10 @@ class Splitter:
         share = min(filter(None, self.shares(len(copies), held_out).values()), default=0)
         too_large = np.bincount(copies)[copies] > max(share * len(copies) / 10, ALWAYS_TOGETHER)
         return np.where(too_large, np.arange(len(copies)), copies)
+
+
+def _is_cut(name: str) -> bool:
+    return name == "train" or name.startswith(folds.FOLD)
 
 
 def _interleave(order: np.ndarray, strata: np.ndarray, sizes: np.ndarray, random: np.random.Generator) -> np.ndarray:

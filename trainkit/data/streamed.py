@@ -160,6 +160,9 @@ class Collated(Split):
         for batch in self.loader(seed, [self.rows[index].tolist() for index in indices]):
             yield self._encoded(*separate(batch, self.x.name)) if self.target.TASK else (batch, None)
 
+    def of_rows(self, rows: Tensor) -> Split:
+        return replace(self, rows=rows, edges=(), loader=self.x.loader(min(self.loader.workers, 1)))  # one of many
+
     def relabelled(self, target: Target, codes: Tensor | None) -> Split:
         return replace(self, y=super().relabelled(target, codes).y, target=target)
 

@@ -52,9 +52,15 @@ class Engine:
         self.steps_per_chunk = work.batches.steps_per_chunk
         self.epoch = self.number = 0  # of the step at hand, from 0
         self.every = sys.maxsize  # steps from one Point to the next
+        self.is_self_contained = False  # whether it can run on a thread beside others: it draws on no global generator
 
     def chunks(self, epoch: int, position: int) -> Iterator[Chunk]:
         return self.work.batches.epoch(epoch, position)
+
+    def chunks_without_rows(self, position: int) -> Iterator[Chunk]:
+        """For an engine that fetches its own."""
+        count, size = len(self.work.batches.steps), self.steps_per_chunk
+        return (Chunk((), min(size, count - start)) for start in range(position, count, size))
 
     def run(self, steps: Iterator[Sequence[Batch]], most: int, at: Place, pause: Callable[[], bool]) -> Done:
         """Takes from one to `most` of a chunk's `steps`. It stops early if `pause` says that the next has to wait."""

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from trainkit.engines.eager import Engine
 from trainkit.engines.work import Work
 from trainkit.startup import slow_imports
-from trainkit.tasks import Task
+from trainkit.tasks import Ensemble, Task
 
 
 def _fast(wanted: bool) -> ModuleType | None:
@@ -37,4 +37,7 @@ def engine_for(work: Work, optimizer: Optimizer, note: Callable[[str], None]) ->
 
 def for_predicting(task: Task, rows: int, wanted: bool) -> Callable[..., Any]:
     """The model, or a speed-up in its place."""
+    if isinstance(ensemble := task.model, Ensemble):
+        members: list[Any] = [for_predicting(each, rows, wanted) for each in ensemble.tasks]
+        return Ensemble(members, ensemble.tasks, ensemble.finish)
     return fast.for_predicting(task, rows) if (fast := _fast(wanted)) else task.model

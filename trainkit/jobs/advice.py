@@ -20,6 +20,7 @@ def next_steps(path: Path, run: RunFolder) -> None:
     ):
         if data["_target_"].startswith(("trainkit.data.tables", "trainkit.data.images")):
             source = Path(data["test_path"] or data["path"])
+            commands.append(console.command("explain", path))
             commands.append(console.command("predict", path, source, "-o", path / "predictions.csv"))
         commands.append(console.command("export", path))
     console.say("\nnext:\n" + "\n".join(f"  {command}" for command in commands))

@@ -19,7 +19,7 @@ from trainkit.jobs.guard import guarded
 from trainkit.jobs.options import Options
 from trainkit.jobs.recipe import make_recipe
 from trainkit.runs.folder import holder_of
-from trainkit.training.pictures import png
+from trainkit.tasks.pictures import png
 from trainkit.training.recipe import TaskRecipe
 
 RATES = np.geomspace(1e-6, 10, 150)
@@ -31,6 +31,7 @@ def lr_find(config: Config, picture: Path | None) -> float:
     if picture and (picture.suffix.lower() != ".png" or holder_of(picture.absolute())):
         raise Mistake(f"{shown(picture)} must be a .png file outside any run or sweep.")
     config.values["device"] = config["device"] | {"count": 1, "nodes": 1}
+    config.values["folds"] = 1
     with guarded(config):
         recipe = make_recipe(config, Options())
         if not isinstance(recipe, TaskRecipe):

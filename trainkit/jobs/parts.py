@@ -14,7 +14,7 @@ from trainkit.config.targets import as_callable, instantiate, refusals
 from trainkit.config.tree import Config, Values, without
 from trainkit.data.description import UNKNOWN, Description
 from trainkit.errors import Mistake, Problems
-from trainkit.tasks import AnyOutput, OwnLoss, OwnSteps, Task, Terms
+from trainkit.tasks import AnyOutput, Ensemble, OwnLoss, OwnSteps, Task, Terms
 
 
 def label(config: Config, group: str) -> str:
@@ -33,17 +33,31 @@ def build_model(config: Config, description: Description, device: torch.device) 
     return model.to(devices.weight_dtype(str(config["precision"]))).to(device)
 
 
+def join(config: Config, members: list[Task], description: Description) -> Task:
+    """An ensemble's own task. To that, the members' average looks like the output of one model."""
+    first, models = members[0], [member.model for member in members]
+    model = Ensemble(models, members, first.output_for)
+    learned = first.criterion if "loss" in first.learned else None
+    task = build_task(config, model, description, first.device, first.terms.batch_size, learned)
+    model.finish = task.output_for
+    return task
+
+
 def build_task(
-    config: Config, model: nn.Module, description: Description, device: torch.device, batch_size: int
+    config: Config,
+    model: nn.Module,
+    description: Description,
+    device: torch.device,
+    batch_size: int,
+    criterion: Any = None,
 ) -> Task:
-    precision, name, problems = str(config["precision"]), label(config, "loss"), Problems()
-    metrics, criterion = {}, None
+    precision, name, problems, metrics = str(config["precision"]), label(config, "loss"), Problems(), {}
     for key, node in config["metrics"].items():
         with problems.collect(), refusals(f"metrics.{key}"):
             metrics[key] = as_callable(node)
     with problems.collect(), refusals(f"loss '{name}'"):
         if node := config["compute_loss"] or _with_tensors(_balanced(config, description), precision):
-            criterion = as_callable(node, description.sizes())
+            criterion = as_callable(node, description.sizes()) if criterion is None else criterion
     problems.report()
     own_code, scaling = bool(foreign_targets(config.values)), config["data"].get("scale_target", "auto")
     terms = Terms(name, precision, device, batch_size, config.has_own("model"), own_code, scaling, metrics)

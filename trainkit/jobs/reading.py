@@ -6,6 +6,7 @@ from dataclasses import replace
 from trainkit.config.sources import option_of, shipped
 from trainkit.config.targets import as_callable, instantiate
 from trainkit.config.tree import Config, Values, data_key, without
+from trainkit.config.validate import AUTO
 from trainkit.data.dataset import Data
 from trainkit.data.loaders import from_loaders, is_loaders
 from trainkit.data.seeds import derive, seed_globals
@@ -45,7 +46,8 @@ def load_data(config: Config, loaded: dict[str, Data] | None = None) -> Data:
         return loaded[fresh]
     if key not in loaded:
         loaded.clear()  # one data set at a time keeps a worker's memory flat
-        splitter = Splitter(*(config["data"][name] for name in SPLIT_KEYS))
+        folds = None if config["folds"] == AUTO else config["folds"]
+        splitter = Splitter(**{name: config["data"][name] for name in SPLIT_KEYS}, folds=folds)
         if folder:
             with suppress(*[Mistake] * config.repeats):  # a repeat may well be of other data
                 loaded[key] = _read_as_stored(config, splitter, folder)

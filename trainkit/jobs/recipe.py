@@ -17,7 +17,7 @@ from trainkit.data.seeds import derive, seed_globals
 from trainkit.devices import Ranks
 from trainkit.engines import speed
 from trainkit.errors import Problems
-from trainkit.jobs import monitoring, optimizing, own_module, suiting
+from trainkit.jobs import folds, monitoring, optimizing, own_module, suiting
 from trainkit.jobs.options import Options
 from trainkit.jobs.parts import build_model, build_task
 from trainkit.jobs.reading import load_data
@@ -27,7 +27,7 @@ from trainkit.runs.folder import open_run
 from trainkit.tasks import probe
 from trainkit.training import fit, generators, module_trials, stock
 from trainkit.training.monitor import Monitor
-from trainkit.training.recipe import ModuleRecipe, Recipe, TaskRecipe
+from trainkit.training.recipe import FoldRecipe, ModuleRecipe, Recipe, TaskRecipe
 from trainkit.training.state import cloned
 
 PASSED_ON = "epochs seed accumulate clip_norm clip_value patience fast compile save_every log_every report_every"
@@ -43,19 +43,24 @@ def make_recipe(
     record = record or {}
     own_module.notice(config)
     device, notes = _first_checks(config, ranks)
+    folds.before_loading(config, init)
     if config.has_own_module and "monitor" not in record:
         record = record | own_module.try_out(config, _assemble(config, options, Ranks(), device, record), record)
     recipe = _assemble(config, options, ranks, device, record)
     if isinstance(recipe, ModuleRecipe) and "monitor" not in record:  # a function gave the module
         return make_recipe(config, options, ranks, record, init)
+    if config["folds"] > 1:
+        recipe = folds.member(config, recipe, whole := recipe.data, 0)
     if isinstance(recipe, TaskRecipe):
         recipe = _try_out(config, recipe, record)
     cores = min(options.cores_each(config), torch.get_num_threads())
     chosen = record.get("speed") or (speed.choose(recipe.work(), cores) if isinstance(recipe, TaskRecipe) else {})
     threads = config["threads"] or min(chosen.get("threads", cores), options.cores)  # a machine may be smaller
+    recipe = replace(recipe, cores=config["threads"] or cores, speed=chosen | {"threads": threads})
+    if config["folds"] > 1:
+        recipe = folds.together(config, recipe, whole)
     if init and config["init"]:
         recipe = _start_from(config["init"], recipe)
-    recipe = replace(recipe, cores=config["threads"] or cores, speed=chosen | {"threads": threads})
     return replace(recipe, notes=(*notes, *recipe.notes))
 
 
@@ -75,6 +80,7 @@ def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.devi
     batch_size = own_module.before_loading(config)
     data, problems = suiting.suit_target(config, load_data(config, options.loaded)), Problems()
     rows = len(data.splits["train"]) if data.splits else 1
+    folds.after_loading(config, data)
     own_module.after_loading(config, data, batch_size)
     batch_size = min({"full": rows, AUTO: suiting.auto_batch_size(rows)}.get(batch_size, batch_size) or 1, rows)
     if not data.splits and config["model"]["_target_"] == AUTO:
@@ -148,8 +154,8 @@ def _start_from(init: str, recipe: Recipe) -> Recipe:
     if isinstance(recipe, ModuleRecipe):
         module_trials.set_up(recipe)
     source = open_run(init)
-    outcome = checkpoints.load_what_fits(recipe.model, recipe.task.of_loss, source) + kept.other_meanings(
-        source, recipe.data.description
-    )
+    tasks = [each.task for each in recipe.members] if isinstance(recipe, FoldRecipe) else [recipe.task]
+    outcome = checkpoints.load_what_fits([(task.model, task.of_loss) for task in tasks], source)
+    outcome += kept.other_meanings(source, recipe.data.description)
     recipe = replace(recipe, notes=(f"init    {outcome}", *recipe.notes))
     return replace(recipe, initial=cloned(recipe.model.state_dict())) if isinstance(recipe, ModuleRecipe) else recipe

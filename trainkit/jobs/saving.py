@@ -16,9 +16,10 @@ from trainkit.jobs.parts import label
 from trainkit.runs import checkpoints, kept, trust
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.provenance import provenance
+from trainkit.training.fold_state import FoldState
 from trainkit.training.module_state import ModuleState
 from trainkit.training.progress import Progress
-from trainkit.training.recipe import ModuleRecipe, Recipe, TaskRecipe
+from trainkit.training.recipe import FoldRecipe, ModuleRecipe, Recipe, TaskRecipe
 from trainkit.training.state import State
 from trainkit.training.task_state import TaskState
 
@@ -62,6 +63,8 @@ def settled(recipe: Recipe) -> dict[str, Any]:
 def state_of(recipe: Recipe, checkpoint: dict[str, Any] | None) -> State:
     if isinstance(recipe, ModuleRecipe):
         return ModuleState(recipe, checkpoint)
+    if isinstance(recipe, FoldRecipe):
+        return FoldState(recipe, checkpoint)
     assert isinstance(recipe, TaskRecipe)
     return TaskState(recipe, checkpoint)
 

@@ -20,11 +20,14 @@ from trainkit.training.state import State
 def header(config: Config, recipe: Recipe) -> list[str]:
     sizes = {p: p.numel() for p in recipe.task.trained().values() if not is_lazy(p)}
     frozen = sum(size for p, size in sizes.items() if not p.requires_grad)
+    each = sum(sizes.values()) // config["folds"]
+    size = f"{config['folds']} members of " * (config["folds"] > 1) + f"{each:,} parameters"
     processes = f" x {recipe.processes}" * (recipe.processes > 1)
     return [
         f"data    {recipe.data.name}: {_data(recipe)}",
         *(f"        {line}" for line in recipe.data.report),
-        f"model   {label(config, 'model')}: {sum(sizes.values()):,} parameters" + f", {frozen:,} frozen" * bool(frozen),
+        f"model   {label(config, 'model')}: {size}" + f", {frozen:,} frozen" * bool(frozen),
+        *_folds(config, recipe),
         *recipe.notes,
         f"train   {_method(config)}; {_length(config, recipe)}",
         *(f"{'' if number else 'given':<8}{line}" for number, line in enumerate(_unasked(config, recipe))),
@@ -34,9 +37,19 @@ def header(config: Config, recipe: Recipe) -> list[str]:
 
 def _data(recipe: Recipe) -> str:
     inputs, outputs = recipe.data.description.inputs, recipe.data.description.target.outputs()
-    rows = ", ".join(f"{len(split):,} {name}" for name, split in recipe.splits.items())
+    names = {name: name for name, split in recipe.splits.items() if not split.edges}
+    names |= {"train": "in folds"} if len(names) < len(recipe.splits) else {}
+    rows = ", ".join(f"{len(recipe.splits[split]):,} {name}" for split, name in names.items())
     sides = [f"{'x'.join(map(str, inputs.shape))} in"] * inputs.IS_TENSOR + [f"{outputs} out"] * bool(outputs)
     return "; ".join(filter(None, [rows or "its own loaders", ", ".join(sides)]))
+
+
+def _folds(config: Config, recipe: Recipe) -> list[str]:
+    if config["folds"] == 1:
+        return []
+    folded = "val" in recipe.splits and recipe.splits["val"].edges
+    how = "each is validated on its own fold" if folded else "they share their rows, and differ by seed"
+    return [f"        {how}; the answer is their average (folds=1 trains one)"]
 
 
 def _method(config: Config) -> str:
@@ -84,7 +97,7 @@ def opening(config: Config, state: State, reporter: Reporter, brief: bool) -> No
         swept = logger is reporter.board and config.hparams
         logger.log_hyperparams(swept or {group: label(config, group) for group in COMPONENTS} | settings)
     x = state.example() if not brief and (not progress.step or progress.done) else None
-    if x is not None and (reason := reporter.board.log_model(recipe.model, x)):
+    if x is not None and (reason := reporter.board.log_model(state.shown(), x)):
         reporter.note(f"the model's graph cannot be drawn: {reason}")
 
 
@@ -103,7 +116,9 @@ def results(folder: RunFolder, quiet: bool) -> None:
     metrics = folder.metrics
     rate = metrics.get(console.SPEED, 0)  # a callback may stop a run before its first step
     kept = "best epoch" if folder.record.get("monitor") else "kept epoch"
-    console.say(f"\n{kept} {metrics['best_epoch']:,} of {metrics['epoch']:,}; {rate:,.0f} samples/s")
+    first, last = min(epochs := metrics.get("best_epochs", [metrics["best_epoch"]])), max(epochs)
+    kept += f" {last:,}" if first == last else f"s {first:,} to {last:,}"
+    console.say(f"\n{kept} of {metrics['epoch']:,}; {rate:,.0f} samples/s")
     for profile in folder.path.glob("fit-profile*.txt"):
         console.say(f"profile: {shown(profile)}")
     print(console.metrics_table(metrics), f"run: {shown(folder.path)}", sep="\n", flush=True)

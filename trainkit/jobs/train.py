@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Any
 
 import torch
 
-from trainkit import console, devices
+from trainkit import console
 from trainkit.config.tree import Config
 from trainkit.config.usercode import UserCode
 from trainkit.errors import Interrupted, Mistake, RunFailed
@@ -46,7 +45,7 @@ def run(
     if ranks.must_start(config, recipe.ranks):
         return ranks.start(config, folder, options)
     torch.set_num_threads(recipe.speed["threads"])
-    recipe = replace(recipe, data=recipe.data.to(recipe.device, devices.room_for_data(recipe.device)))
+    recipe = recipe.on_device()
     state, reporter, writes = saving.state_of(recipe, checkpoint), Reporter(recipe), recipe.ranks.rank == 0
 
     def save(state: State) -> None:
@@ -63,6 +62,8 @@ def run(
             )
         save(state)
         state.load_best()
+        if writes:
+            saving.save_best(folder, state)  # an ensemble has its final scores only now
         tested = state.test(reporter.board, folder.path) if options.final else {}
         # A module may log its test scores under the names of its validation scores.
         tested = {f"test/{name}" if name in state.progress.latest else name: value for name, value in tested.items()}

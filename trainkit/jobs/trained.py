@@ -9,23 +9,24 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainkit import console, devices
 from trainkit.config import stored
 from trainkit.config.overrides import Override
 from trainkit.config.tree import Config
 from trainkit.config.usercode import UserCode
-from trainkit.data.dataset import Inputs, Split
+from trainkit.data.dataset import Data, Inputs, Split
 from trainkit.data.inputs import read_inputs
 from trainkit.engines import speed
 from trainkit.errors import Mistake
 from trainkit.files import shown
-from trainkit.jobs.parts import build_model, build_task
+from trainkit.jobs.parts import build_model, build_task, join
 from trainkit.jobs.predictions import Predictions
 from trainkit.jobs.reading import load_data
 from trainkit.runs import checkpoints, kept
 from trainkit.runs.folder import RunFolder
-from trainkit.tasks import Task
+from trainkit.tasks import Ensemble, Task
 from trainkit.tasks.outputs import gathered
 from trainkit.training.isolation import isolated
 
@@ -43,9 +44,13 @@ class Trained:
         best, config = checkpoints.best(self.folder), self.config
         with isolated(), self.code.importable():
             chosen = devices.choose(device, str(config["precision"]))
-            model = build_model(config, self.description, chosen)
-            task = build_task(config, model, self.description, chosen, self.folder.record.get("batch_size", 1))
-            if config.has_own_module and best["state_dict"].keys() - model.state_dict().keys():
+            rows, described = self.folder.record.get("batch_size", 1), self.description.each_member()
+            task, *others = (
+                build_task(config, build_model(config, each, chosen), each, chosen, rows)
+                for each in described or [self.description]
+            )
+            task = join(config, [task, *others], self.description) if others else task
+            if config.has_own_module and best["state_dict"].keys() - task.model.state_dict().keys():
                 task = self._module_recipe(config, device).task
             try:
                 task.load(best | {"state_dict": checkpoints.without_masks(best["state_dict"], task.model)})
@@ -55,13 +60,19 @@ class Trained:
         task.learned.eval()
         return task
 
+    def model(self) -> nn.Module:
+        task = self.plain()
+        if isinstance(task.model, Ensemble):
+            task.model.finish = task.pooled
+        return task.model
+
     @cached_property
     def task(self) -> Task:
         return self.plain("cpu" if self.config["device"]["type"] == "cpu" else "auto")
 
     def predict(self, source: Any, overrides: Sequence[Override] = (), decided: bool = False) -> Predictions:
         """`decided` keeps the choice among the probabilities, in place of them all."""
-        task = self._with_threshold(overrides)
+        task = self.with_threshold(overrides)
         task.refuse_answers("predict")
         split = (inputs := self._read(source, overrides, labelled=False)).split()
         with isolated(), self.code.importable():
@@ -77,19 +88,33 @@ class Trained:
         with isolated(), self.code.importable():
             if chosen := self.folder.speed:
                 torch.set_num_threads(chosen["threads"])  # the same threads give the same last digits
-            given = None if source is None else self._read(source, overrides, labelled=True).split()
-            config = self.config if given else stored.changed(self.config, overrides, (*WHERE, "threshold"))[0]
-            if config.has_own_module:
+            if self.config.has_own_module:
+                given = None if source is None else self.labelled(source, overrides).splits["test"]
+                config = self.config if given else stored.changed(self.config, overrides, WHERE)[0]
                 return self._as_its_module_does(config, given)
-            splits = {"test": given} if given else self._own_splits(config)
-            name = list(splits)[-1]
+            task, (name, split) = (
+                self.with_threshold(overrides),
+                list(self.labelled(source, overrides).splits.items())[-1],
+            )
             if name != "test":
-                console.say(f"this run has no test split, so these scores are of its {name} split")
-            task = self._with_threshold(overrides)
-            forward = speed.for_predicting(task, len(splits[name]), self.config["fast"])
-            return task.score(task.scoring(splits[name]), name, forward=forward)
+                each = ", each row by the member that did not train on it" * bool(split.edges)
+                console.say(f"this run has no test split, so these scores are of its {name} split{each}")
+            forward = speed.for_predicting(task, len(split), self.config["fast"])
+            return task.score(task.scoring(split), name, forward=forward)
 
-    def _with_threshold(self, overrides: Sequence[Override]) -> Task:
+    def labelled(self, source: Any, overrides: Sequence[Override]) -> Data:
+        """The run's own data; or `source`, as a test split."""
+        if source is not None:
+            inputs = self._read(source, overrides, labelled=True)
+            return Data("", self.description, {"test": inputs.split()}, "", origin=lambda _, rows: inputs.origin(rows))
+        config = stored.changed(self.config, overrides, (*WHERE, "threshold"))[0]
+        try:
+            return load_data(config).described(self.description)
+        except Mistake as mistake:
+            mistake.add_note("A run keeps no copy of its data. If that has moved, add data.path=NEW; or give INPUT.")
+            raise
+
+    def with_threshold(self, overrides: Sequence[Override]) -> Task:
         config, changes = stored.changed(self.config, [o for o in overrides if o.key == "threshold"], ["threshold"])
         if not changes:
             return self.task
@@ -98,13 +123,6 @@ class Trained:
         task = copy.copy(self.task)
         task.set_threshold(config["threshold"])
         return task
-
-    def _own_splits(self, config: Config) -> dict[str, Split]:
-        try:
-            return load_data(config).described(self.description).splits
-        except Mistake as mistake:
-            mistake.add_note("A run keeps no copy of its data. If that has moved, add data.path=NEW; or give INPUT.")
-            raise
 
     def _module_recipe(self, config: Config, device: str) -> Any:
         """With its data, and with the layers that it makes only under a Trainer."""

@@ -2,6 +2,7 @@
 
 import io
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -56,9 +57,21 @@ def without_masks(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     return weights
 
 
-def load_what_fits(model: nn.Module, loss: nn.Module, source: RunFolder) -> str:
+def load_what_fits(members: Sequence[tuple[nn.Module, nn.Module]], source: RunFolder) -> str:
+    """Starts each model and its loss from its namesake in `source`, or else from the first one there."""
+    stored, count = best(source), source.config.get("folds", 1)
+    for number, (model, loss) in enumerate(members):
+        prefix = f"members.{number % count}." * (count > 1)
+        own = {name.removeprefix(prefix): v for name, v in stored["state_dict"].items() if name.startswith(prefix)}
+        report = _load_what_fits(model, loss, stored | {"state_dict": own}, source)
+    if count == len(members):
+        return report + ", for each member" * (count > 1)
+    whose = "from its first member" if count > 1 else "for every member"
+    return f"{report}; {whose}, so val/ scores are too good if that run trained on the same rows"
+
+
+def _load_what_fits(model: nn.Module, loss: nn.Module, stored: dict[str, Any], source: RunFolder) -> str:
     """Copies the weights that match by name and shape, and says which layers did not."""
-    stored = best(source)
     theirs = without_masks(stored["state_dict"], model) | {f"loss.{k}": v for k, v in stored.get("loss", {}).items()}
     ours = model.state_dict() | loss.state_dict(prefix="loss.")
     fitting = {

@@ -8,6 +8,7 @@ import numpy as np
 
 from trainkit.data.dataset import Data
 from trainkit.data.description import Description
+from trainkit.data.folds import FOLD
 from trainkit.data.splits import Rows
 from trainkit.errors import Mistake, listing
 from trainkit.files import read_json, shown, write, write_json
@@ -30,7 +31,7 @@ def rows(folder: RunFolder) -> Rows:
     path = folder.path / "splits.npz"
     try:
         with np.load(path, allow_pickle=False) as archive:
-            return {name: archive[name].astype(np.int64) for name in ("train", "val", "test") if name in archive}
+            return {name: archive[name].astype(np.int64) for name in archive}
     except (OSError, ValueError, EOFError, zipfile.BadZipFile) as error:
         raise Mistake(f"{shown(path)} is damaged: {error}. {MENDED}") from None
 
@@ -43,7 +44,9 @@ def is_whole(folder: RunFolder) -> bool:
 
 
 def store(folder: RunFolder, data: Data) -> None:
-    numbers: dict[str, Any] = {name: split.rows.numpy().astype(np.uint32) for name, split in data.splits.items()}
+    rows = {name: split.rows for name, split in data.splits.items() if not split.edges}
+    rows |= {f"{FOLD}{n}": fold for split in data.splits.values() for n, fold in enumerate(split.folds())}
+    numbers: dict[str, Any] = {name: index.numpy().astype(np.uint32) for name, index in rows.items()}
     buffer = io.BytesIO()
     np.savez(buffer, **numbers)
     write(folder.path / "splits.npz", buffer.getbuffer())

@@ -33,6 +33,8 @@ def config(values: Values, folder: Folder) -> Values:
         target = str(data.get("_target_", "trainkit."))
         new = NEW_DATA_KEYS.get(target, {} if target.startswith("trainkit.") else {"scale_target": True})
         values = values | {"data": data | {key: value for key, value in new.items() if key not in data}}
+    if values.get("folds", "auto") == "auto" and "epochs" in values:
+        values = values | {"folds": 1}
     if "monitor" in values and values["monitor"] is None:
         values = values | {"monitor": folder.record.get("monitor")}
     return values
@@ -75,7 +77,7 @@ def description(values: Values, folder: Folder) -> Values:
         target |= {"field": "quantity", "center": values["target_center"], "scale": values["target_scale"], "span": []}
         target |= {"offset": [], "floor": []}
     found = {"source": kind, "inputs": inputs, "target": target, "reading": reading}
-    return found | {"output": "scores", "class_axis": None}
+    return found | {"output": "scores", "class_axis": None, "members": []}
 
 
 def _column(column: Values) -> Values:

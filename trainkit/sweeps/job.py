@@ -95,6 +95,8 @@ def check(plan: Plan, first: Config, pool: Pool, options: Options) -> dict[str, 
     if not passed:
         raise RunFailed(f"no trial can start:\n{results[0]['crash']}")
     plan.monitor, plan.mode = one_monitor(configs, passed)
+    if "folds" not in plan.space:
+        one_fold_plan(plan, passed)
     if not options.quiet:
         console.say("\n".join(line for line in passed[0]["report"] if line.startswith(("data", " "))))
         pruning = ", pruned by successive halving" * plan.prune
@@ -103,6 +105,13 @@ def check(plan: Plan, first: Config, pool: Pool, options: Options) -> dict[str, 
             f"sweep   {plan.method}: {counted(plan.trials, 'trial')} on {workers}{pruning}; ranked by {plan.monitor}"
         )
     return {name: origin for result in passed for name, origin in result["code"].items()}
+
+
+def one_fold_plan(plan: Plan, checked: list[Values]) -> None:
+    """Trials that chose for themselves would be ranked on different rows."""
+    count = max(result["folds"] for result in checked) if all(result["may_fold"] for result in checked) else 1
+    for base in (base for base in plan.bases if base["values"].get("folds") == "auto"):
+        base["values"]["folds"] = count
 
 
 def one_monitor(configs: list[Config], checked: list[Values]) -> Monitor:

@@ -1,8 +1,10 @@
 """One class for each row."""
 
+import functools
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -11,13 +13,15 @@ from trainkit.data.dataset import Pair, Split
 from trainkit.data.description import Description
 from trainkit.data.fields import Classes
 from trainkit.errors import Mistake
-from trainkit.tasks import class_weights
-from trainkit.tasks.outputs import Forward, gathered
+from trainkit.tasks import class_weights, findings
+from trainkit.tasks.findings import Findings
+from trainkit.tasks.outputs import Forward, gathered, logits, logs
 from trainkit.tasks.ranking import Ranking
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Loss, Task
 
 MISTAKES = 16
+SMOOTH = 1e-4
 
 
 class Classification(Task, target=Classes):
@@ -97,8 +101,23 @@ class Classification(Task, target=Classes):
         if isinstance(self.criterion, nn.BCEWithLogitsLoss):
             return F.logsigmoid(output).softmax(1)
         # These outputs aim at 0 and 1 but may stray below 0. The smooth floor keeps their order.
-        shares = (output + (output.square() + 1e-4).sqrt()).clamp(min=1e-30)
+        shares = (output + (output.square() + SMOOTH).sqrt()).clamp(min=1e-30)
         return shares / shares.sum(1, keepdim=True)
+
+    def output_for(self, answers: Tensor, like: Tensor) -> Tensor:
+        single, of_scores = like.numel() != answers.numel(), isinstance(self.criterion, nn.BCEWithLogitsLoss)
+        if self.one_hot and not of_scores:
+            output = answers - SMOOTH / 4 / answers.clamp(min=1e-30)
+            output = output.clamp(0, 1) if isinstance(self.criterion, nn.BCELoss) else output
+            return output[:, 1].reshape(like.shape) if single else output
+        if not single:
+            return logits(answers) if of_scores else logs(answers)
+        if self.gives_probabilities and not isinstance(self.criterion, (*OVER_CLASSES, nn.BCEWithLogitsLoss)):
+            return answers[:, 1].reshape(like.shape)
+        return (logs(answers[:, 1]) - logs(answers[:, 0])).reshape(like.shape)
+
+    def pooled(self, answers: Tensor, like: Tensor) -> Tensor:
+        return logs(answers)
 
     def metric_names(self) -> list[str]:
         count = self.target.width
@@ -143,17 +162,42 @@ class Classification(Task, target=Classes):
         rare = 2 * counts.min() * len(counts) < counts.sum()
         return "loss" if weighted or rare or self.description.source == "table" else "accuracy"
 
+    def errors(self, answers: Tensor, y: Tensor) -> Tensor:
+        counted = (y >= 0) & (y < self.target.width)
+        return -logs(answers[counted].gather(1, y[counted, None]))[:, 0]
+
+    def _outcomes(self, split: Split, forward: Forward | None) -> tuple[Tensor, ...]:
+        """For each row: the guess and the truth, the probability of each, and whether the row counts."""
+
+        def reduced(answers: Tensor, y: Tensor) -> Tensor:
+            classes = torch.stack([self.decide(answers), y], 1)
+            return torch.cat([classes, answers.gather(1, classes.clamp(0, self.target.width - 1))], 1)
+
+        guess, y, sureness, truth = gathered((reduced(*pair) for pair in self.answers(split, forward)), len(split)).T
+        return guess.long(), y.long(), sureness, truth, (y >= 0) & (y < self.target.width)
+
+    def findings(self, split: Split, forward: Forward) -> Findings:
+        from trainkit.tasks import pictures
+
+        guess, y, sureness, truth, counted = (each.numpy() for each in self._outcomes(split, forward))
+        wrong, names = findings.worst_first(-truth, counted & (guess != y)), self.target.classes
+        columns = {"truth": [names[n] for n in y[wrong]], "prediction": [names[n] for n in guess[wrong]]}
+        columns |= {"p_truth": truth[wrong].astype("f"), "p_prediction": sureness[wrong].astype("f")}
+        guess, y, sureness = guess[counted], y[counted], sureness[counted]
+        said, happened, of_what = sureness, guess == y, "the predicted class"
+        if len(names) == 2:
+            positive = self.target.positive
+            said, happened, of_what = np.where(guess == positive, said, 1 - said), y == positive, names[positive]
+        calibration, drawn = findings.calibration(said, happened, of_what)
+        counts = (np.bincount(each, minlength=len(names)) for each in (y[guess == y], guess, y))
+        text = [findings.by_class("class", names, *counts), findings.confusions(names, guess, y), calibration]
+        matrix = functools.partial(pictures.draw_confusion, torch.from_numpy(guess), torch.from_numpy(y), names)
+        return Findings("\n\n".join(text), [matrix, drawn], wrong, columns)
+
     def figures(self, split: Split, forward: Forward | None = None) -> dict[str, Any]:
         from trainkit.tasks import pictures
 
-        def reduced(answers: Tensor, y: Tensor) -> Tensor:
-            truth = answers.gather(1, y.clamp(0, self.target.width - 1)[:, None])[:, 0]
-            guess = self.decide(answers)
-            return torch.stack([answers.gather(1, guess[:, None])[:, 0], guess, y, truth], 1)
-
-        sureness, guess, y, truth = gathered((reduced(*pair) for pair in self.answers(split, forward)), len(split)).T
-        guess, y, classes = guess.long(), y.long(), self.target.classes
-        counted = (y >= 0) & (y < len(classes))
+        (guess, y, sureness, truth, counted), classes = self._outcomes(split, forward), self.target.classes
         figures = {"confusion_matrix": pictures.confusion(guess[counted], y[counted], classes)}
         worst = [row for row in truth.masked_fill(~counted, 2).argsort()[:MISTAKES].tolist() if counted[row]]
         guesses = {row: (classes[y[row]], classes[guess[row]]) for row in worst if guess[row] != y[row]}

@@ -1,12 +1,15 @@
 """Any number of labels for each row."""
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainkit.data.dataset import Pair
+from trainkit.data.dataset import Pair, Split
 from trainkit.data.fields import Labels
-from trainkit.tasks import class_weights
+from trainkit.tasks import class_weights, findings
+from trainkit.tasks.findings import Findings
+from trainkit.tasks.outputs import Forward, gathered, logits, logs
 from trainkit.tasks.ranking import Ranking, all_right
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, Task
@@ -29,6 +32,9 @@ class Multilabel(Task, target=Labels):
     def answer(self, output: Tensor) -> Tensor:
         return output.clamp(0, 1) if self.gives_probabilities else output.sigmoid()
 
+    def output_for(self, answers: Tensor, like: Tensor) -> Tensor:
+        return (answers if self.gives_probabilities else logits(answers)).reshape(like.shape)
+
     def metric_names(self) -> list[str]:
         return ["loss", "accuracy", "f1", "log_loss"]
 
@@ -48,6 +54,20 @@ class Multilabel(Task, target=Labels):
         probabilities, true = torch.cat(tally.sums["ranked"], 1)
         ranking, accuracy = Ranking(probabilities, true.bool()), all_right(probabilities, true.bool())
         return self.at_threshold(tally, ranking, {"accuracy": accuracy, "f1": ranking.f1})
+
+    def errors(self, answers: Tensor, y: Tensor) -> Tensor:
+        return -logs(torch.where(y > 0.5, answers, 1 - answers)).mean(1)
+
+    def findings(self, split: Split, forward: Forward) -> Findings:
+        answers, y = gathered((torch.stack(pair, 1) for pair in self.answers(split, forward)), len(split)).unbind(1)
+        guess, true, names = self.decide(answers).numpy(), y.numpy() > 0.5, np.array(self.target.classes)
+        wrong = findings.worst_first(self.errors(answers, y).numpy(), (guess != true).any(1))
+        joined = (self.target.separator or ";").join
+        columns = {"truth": [joined(names[row]) for row in true[wrong]]}
+        columns["prediction"] = [joined(names[row]) for row in guess[wrong]]
+        calibration, drawn = findings.calibration(answers.numpy().ravel(), true.ravel(), "a label")
+        scores = findings.by_class("label", self.target.classes, (guess & true).sum(0), guess.sum(0), true.sum(0))
+        return Findings(f"{scores}\n\n{calibration}", [drawn], wrong, columns)
 
     def for_metrics(self, output: Tensor, y: Tensor) -> Pair:
         return output, y.to(output.device, torch.long)

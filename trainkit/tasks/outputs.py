@@ -21,6 +21,15 @@ def called(model: Forward, x: Any) -> Any:
     return output["logits"] if isinstance(output, Mapping) and "logits" in output else getattr(output, "logits", output)
 
 
+def logs(probabilities: Tensor) -> Tensor:
+    """Finite, even where a model was sure."""
+    return probabilities.clamp(min=1e-30).log()
+
+
+def logits(probabilities: Tensor) -> Tensor:
+    return logs(probabilities) - logs(1 - probabilities)
+
+
 def gathered(parts: Iterable[Tensor], rows: int) -> Tensor:
     """Joins batches in one block.
 

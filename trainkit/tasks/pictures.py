@@ -1,11 +1,16 @@
 """Figures of a model's answers. No pyplot: it would change a notebook's own figures and backend."""
 
+import io
+
 import numpy as np
 import torch
+from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
+from PIL import Image
 from torch import Tensor
 
-MOST_CLASSES, IN_A_STRIP = 30, 8
+MOST_CLASSES, LONGEST_NAME, IN_A_STRIP = 30, 18, 8
 
 
 def fit_of_curve(predicted: Tensor, y: Tensor) -> Figure:
@@ -26,15 +31,32 @@ def predicted_against_true(predicted: Tensor, y: Tensor, targets: list[str]) -> 
     return figure
 
 
+def pixels(figure: Figure) -> np.ndarray:
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    return np.asarray(canvas.buffer_rgba())[..., :3]
+
+
+def png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    Image.fromarray(pixels(figure)).save(buffer, "png")
+    return buffer.getvalue()
+
+
 def confusion(guess: Tensor, y: Tensor, classes: list[str]) -> Figure:
+    side, margin = 3.5 + 0.2 * min(len(classes), MOST_CLASSES), 0.55 + 0.09 * min(max(map(len, classes)), LONGEST_NAME)
+    figure = Figure((side + margin, side + margin))
+    axes = figure.add_axes((margin / (side + margin),) * 2 + ((side - 0.1) / (side + margin),) * 2)
+    draw_confusion(guess, y, classes, axes)
+    return figure
+
+
+def draw_confusion(guess: Tensor, y: Tensor, classes: list[str], axes: Axes) -> None:
     """Of the most often confused classes, when there are too many to show."""
     errors = torch.bincount(torch.cat([y[guess != y], guess[guess != y]]), minlength=len(classes))
     shown = errors.argsort(descending=True, stable=True)[:MOST_CLASSES].sort().values
     counts = ((y[:, None] == shown).float().T @ (guess[:, None] == shown).float()).long().numpy()
-    names = [classes[index][:18] for index in shown]
-    side, margin = 3.5 + 0.2 * len(names), 0.55 + 0.09 * max(map(len, names))
-    figure = Figure((side + margin, side + margin))
-    axes = figure.add_axes((margin / (side + margin),) * 2 + ((side - 0.1) / (side + margin),) * 2)
+    names = [classes[index][:LONGEST_NAME] for index in shown]
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     axes.imshow(shares, cmap="Blues", vmin=0, vmax=1)
     for row, column in zip(*counts.nonzero()):
@@ -43,7 +65,6 @@ def confusion(guess: Tensor, y: Tensor, classes: list[str]) -> Figure:
     axes.set_xticks(range(len(names)), names, rotation=90 if max(map(len, names)) > 2 else 0)
     axes.set_yticks(range(len(names)), names)
     axes.set(xlabel="predicted", ylabel="true")
-    return figure
 
 
 def gallery(images: Tensor, guesses: list[tuple[str, str]]) -> Figure:

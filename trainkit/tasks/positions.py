@@ -13,7 +13,7 @@ from trainkit.data.fields import Positions
 from trainkit.data.nested import leaves
 from trainkit.errors import Mistake
 from trainkit.tasks import class_weights
-from trainkit.tasks.outputs import Forward
+from trainkit.tasks.outputs import Forward, logs
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Loss, Task
 
@@ -112,6 +112,12 @@ class PerPosition(Task, target=Positions):
 
     def answer(self, output: Tensor) -> Tensor:
         return output.softmax(-1)
+
+    def output_for(self, answers: Tensor, like: Tensor) -> Tensor:
+        if self.axis is not None:
+            return logs(answers).movedim(-1, self.axis)
+        no, yes = answers.unbind(-1)
+        return (yes if self.gives_probabilities else logs(yes) - logs(no)).reshape(like.shape)
 
     def metric_names(self) -> list[str]:
         return ["loss", "accuracy", *["iou"] * (self.target.axes > 1), "log_loss"]

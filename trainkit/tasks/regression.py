@@ -11,7 +11,9 @@ from trainkit.data.description import Description
 from trainkit.data.fields import Quantity
 from trainkit.data.fields.scaling import needs_double
 from trainkit.errors import Mistake
-from trainkit.tasks.outputs import Forward, called, gathered
+from trainkit.tasks import findings
+from trainkit.tasks.findings import Findings
+from trainkit.tasks.outputs import Forward, called, gathered, logits, logs
 from trainkit.tasks.tally import Tally
 from trainkit.tasks.task import DISTANCES, OVER_CLASSES, PER_CLASS, Task
 
@@ -19,7 +21,7 @@ MOST_DRAWN = 5000
 
 
 class Regression(Task, target=Quantity):
-    DEFAULT_LOSS, COMPARABLE = "mse", "rmse"
+    DEFAULT_LOSS, COMPARABLE, ERROR = "mse", "rmse", "RMSE"
 
     def settle(self) -> None:
         target, terms, loss = self.target, self.terms, self.criterion
@@ -83,6 +85,23 @@ class Regression(Task, target=Quantity):
         values = values.exp() - self.offset.to(output) if self.target.offset else values
         return values.maximum(self.floor.to(output)) if self.target.floor else values
 
+    def exact_answer(self, output: Tensor, rows: int) -> Tensor:
+        """In the target's own units, float32 may be too coarse. MPS has nothing finer."""
+        return super().exact_answer(output if output.is_mps else output.double(), rows)
+
+    def output_for(self, answers: Tensor, like: Tensor) -> Tensor:
+        if isinstance(self.criterion, nn.BCEWithLogitsLoss):
+            output = logits(answers)
+        elif self.in_logs or isinstance(self.criterion, nn.CrossEntropyLoss):
+            output = logs(answers)
+        else:
+            output = logs(answers + self.offset.to(answers)) if self.target.offset else answers
+            output = (output - self.center.to(answers)) / self.scale.to(answers)
+        return output.reshape(like.shape).to(torch.promote_types(like.dtype, torch.float32))
+
+    def pooled(self, answers: Tensor, like: Tensor) -> Tensor:
+        return (answers if self.needs_double else answers.to(like.dtype)).reshape(like.shape)
+
     def forward(self, x: Tensor) -> Tensor:
         output = self.shaped(called(self.model, self.preprocess(x)), x.shape[0])
         return self.answer(output.double() if self.needs_double else output)
@@ -126,6 +145,21 @@ class Regression(Task, target=Quantity):
         return [
             "targets standardised (data.scale_target=false changes that)" if self.scales_target else "targets unchanged"
         ]
+
+    def errors(self, answers: Tensor, y: Tensor) -> Tensor:
+        return (answers - y).square().mean(1)
+
+    def overall(self, errors: Tensor) -> float:
+        return float(errors.mean().sqrt())
+
+    def findings(self, split: Split, forward: Forward) -> Findings:
+        answers, y = gathered((torch.stack(pair, 1) for pair in self.answers(split, forward)), len(split)).unbind(1)
+        errors, names = self.errors(answers, y).numpy(), self.target.names
+        wrong, columns = findings.worst_first(errors, errors > 0), dict[str, Any]()
+        for place, name in enumerate(names[: findings.MOST_LISTED]):
+            true, predicted, end = y.numpy()[wrong, place], answers.numpy()[wrong, place], f"_{name}" * (len(names) > 1)
+            columns |= {f"truth{end}": true, f"prediction{end}": predicted, f"error{end}": predicted - true}
+        return Findings(*findings.residuals(names, answers.numpy(), y.numpy()), wrong, columns)
 
     def figures(self, split: Split, forward: Forward | None = None) -> dict[str, Any]:
         from trainkit.tasks import pictures

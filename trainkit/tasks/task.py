@@ -16,6 +16,7 @@ from trainkit.data.description import PROBABILITIES, SCORES, UNKNOWN, Descriptio
 from trainkit.data.fields import Target
 from trainkit.data.nested import moved
 from trainkit.errors import Mistake
+from trainkit.tasks.findings import Findings
 from trainkit.tasks.outputs import Forward, broadcasts, called, ends_in_sigmoid
 from trainkit.tasks.ranking import USUAL, Ranking
 from trainkit.tasks.tally import Tally, is_binary
@@ -52,6 +53,7 @@ class Task(nn.Module):
     BY_TARGET: ClassVar[dict[type, type["Task"]]] = {}
     DEFAULT_LOSS: ClassVar[str]  # an option in configs/loss
     COMPARABLE: ClassVar[str | None] = "log_loss"  # what ranks runs whose losses differ
+    ERROR: ClassVar[str] = "log loss"  # what `overall` gives
     FLAT: ClassVar[bool] = True  # whether the output is (rows, width), as the speed-ups need
     IN_ROWS: ClassVar[bool] = True  # whether the reported train/loss weighs each step by its rows
     may_weigh_nothing = False  # whether a batch's weight may be 0 while its sum is not, as with label smoothing
@@ -134,6 +136,18 @@ class Task(nn.Module):
         """`shaped` outputs as probabilities, or as values in the target's own units."""
         raise NotImplementedError
 
+    def exact_answer(self, output: Tensor, rows: int) -> Tensor:
+        """From the model's output as it is, for an ensemble to average."""
+        return self.answer(self.shaped(output, rows).to(torch.promote_types(output.dtype, torch.float32)))
+
+    def output_for(self, answers: Tensor, like: Tensor) -> Tensor:
+        """What a model whose outputs are `like` that would have to give, for these answers."""
+        raise NotImplementedError
+
+    def pooled(self, answers: Tensor, like: Tensor) -> Tensor:
+        """What an ensemble gives to the user's own code."""
+        return self.output_for(answers, like)
+
     def metric_names(self) -> list[str]:
         raise NotImplementedError
 
@@ -162,6 +176,16 @@ class Task(nn.Module):
     def figures(self, split: Split, forward: Forward | None = None) -> dict[str, Any]:
         """By name: a matplotlib Figure, or text."""
         return {}
+
+    def errors(self, answers: Tensor, y: Tensor) -> Tensor:
+        """Each row's, whatever the run's loss is."""
+        raise NotImplementedError
+
+    def overall(self, errors: Tensor) -> float:
+        return float(errors.mean())
+
+    def findings(self, split: Split, forward: Forward) -> Findings:
+        raise Mistake("explain needs one answer for each row: a class, labels or values. Use evaluate.")
 
     def tolerance(self, answers: Tensor) -> Tensor:
         """The size against which an export's error is judged."""
@@ -235,6 +259,10 @@ class Task(nn.Module):
             )
         return output
 
+    def held_out_output(self, batch: Batch, forward: Forward | None) -> Tensor:
+        model: Any = self.model if forward is None else forward
+        return self.output(batch.x, model if batch.member is None else model.only(batch.member))
+
     def loss(self, batch: Batch, forward: Forward | None = None) -> Loss:
         return self.measure(self.output(batch.x, forward), batch.y)
 
@@ -273,7 +301,7 @@ class Task(nn.Module):
 
     def tally(self, tally: Tally, batch: Batch, forward: Forward | None = None) -> Any:
         """Scores a batch whose targets are as the split holds them, and returns the model's output."""
-        output = self.output(batch.x, forward)
+        output = self.held_out_output(batch, forward)
         tally.add_loss(self.measure(output, self.encode(batch.y).to(self.device)), batch.rows, self.summed)
         for name, metric in tally.metrics.items():
             form = self.for_binary_metrics if is_binary(metric) else self.for_metrics
@@ -331,7 +359,7 @@ class Task(nn.Module):
         """Each batch's answers and targets, on the CPU."""
         for batch in self.scoring(split):
             with self.evaluating():
-                output = self.shaped(self.output(batch.x, forward), batch.rows)
+                output = self.shaped(self.held_out_output(batch, forward), batch.rows)
             yield self.answer(output.cpu().double()), None if batch.y is None else batch.y.cpu()
 
     def forward(self, x: Tensor) -> Tensor:

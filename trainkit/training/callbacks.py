@@ -71,7 +71,7 @@ class Judge(Checkpoint):
             return
         self.state.clock.lap()
         progress.next_epoch()
-        self.reporter.epoch(progress)
+        self.reporter.epoch(progress, self.state.shown())
         waited = progress.epoch - max(progress.best_epoch, progress.patience_from)
         if progress.epoch < recipe.epochs and recipe.monitor.name in progress.best:
             progress.pruned = self.prune(progress.epoch, progress.best[recipe.monitor.name])

@@ -1,6 +1,6 @@
 """trainkit's LightningModule. Lightning runs the loops and the callbacks; each of its batches is a chunk of steps."""
 
-import functools
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainkit.data.batches import Chunk
-from trainkit.engines.eager import Done, Engine, Place
+from trainkit.data.batches import NO_ROWS, Chunk
+from trainkit.engines.eager import Done, Engine
+from trainkit.tasks.tally import Tally
 from trainkit.training import fit
 from trainkit.training.callbacks import Around
-from trainkit.training.recipe import TaskRecipe
+from trainkit.training.recipe import Recipe
 
 
 class Learner(pl.LightningModule):
-    def __init__(self, recipe: TaskRecipe, engine: Engine, state: Any, around: Around) -> None:
+    def __init__(self, recipe: Recipe, engine: Engine, state: Any, around: Around) -> None:
         super().__init__()
         self.automatic_optimization = False
         for name, module in recipe.task.learned.items():
@@ -30,9 +31,8 @@ class Learner(pl.LightningModule):
         self.recipe, self.engine, self.state, self.around = recipe, engine, state, around
         self.progress, self.batches = state.progress, engine.work.batches
         self.chunks = math.ceil(len(self.batches.steps) / engine.steps_per_chunk)  # in an epoch
-        self.scoring = functools.cache(recipe.scoring)
         self.chunk: Any = None
-        self.tally: Any = None
+        self.tallies: dict[Any, Tally] = {}  # by member
         self.of_the_run = set(vars(self)) - own
         # With nothing to validate and nobody watching, epochs of one chunk can share a call as steps do.
         unwatched = not (recipe.step_by_step or recipe.trainer or "val" in recipe.splits)
@@ -63,7 +63,9 @@ class Learner(pl.LightningModule):
         trainer = self.trainer
         steps = int(trainer.num_training_batches) if self.recipe.step_by_step else len(self.batches.steps)
         total = int(min(steps * self.recipe.epochs, trainer.max_steps if trainer.max_steps > 0 else math.inf))
-        self.state.lay_out(total, steps)
+        for member in self.state.members:
+            own = min(steps, len(member.engine.work.batches.steps))
+            member.lay_out(total if own == steps else total // steps * own + min(total % steps, own), own)
         self.around.reporter.begin(self.progress, total)
         self.engine.every = self.around.reporter.log_every
 
@@ -83,8 +85,7 @@ class Learner(pl.LightningModule):
         progress, saver = self.progress, self.around.saver
         steps, end = iter(chunk.steps), progress.step + chunk.size
         while True:
-            at = Place(progress.epoch, progress.position, progress.step)
-            self._book(done := self.engine.run(steps, end - progress.step, at, saver.is_due))
+            self._book(done := self.engine.run(steps, end - progress.step, progress.place, saver.is_due))
             if progress.step == end:
                 return done.losses
             saver.before_step()
@@ -112,15 +113,21 @@ class Learner(pl.LightningModule):
     def on_validation_start(self) -> None:
         self._swap_average()
         self.recipe.ranks.share_buffers(self.recipe.model)
-        self.tally = self.recipe.task.new_tally("val", self.recipe.monitor.name)
+        self.tallies = {
+            each: each.recipe.task.new_tally("val", self.recipe.monitor.name) for each in self.state.members
+        }
 
     def validation_step(self, batch: Any, index: int) -> Any:
-        if self.tally.begin(self.chunk):
-            return self.recipe.task.tally(self.tally, self.chunk, self.engine.step.forward)
+        def step(member: Any) -> Any:
+            tally, own = self.tallies[member], self.chunk[member]
+            return member.recipe.task.tally(tally, own, member.engine.step.forward) if tally.begin(own) else None
+
+        return self.state.each(step)[0]
 
     def on_validation_epoch_end(self) -> None:
         if not self.trainer.sanity_checking:
-            self._consider(self.recipe.task.result(self.tally, "val", self.recipe.ranks))
+            ranks = self.recipe.ranks
+            self._consider([member.recipe.task.result(tally, "val", ranks) for member, tally in self.tallies.items()])
 
     def on_validation_end(self) -> None:
         self._swap_average()
@@ -132,7 +139,11 @@ class Learner(pl.LightningModule):
         self.state.clock.lap()
         parts = {f"train/{name}": total / (weight or 1) for name, (total, weight) in progress.parts.items()}
         loss = progress.loss_sum / (1 if self.recipe.task.summed else progress.loss_rows or 1)
-        self._consider({"train/loss": loss} | parts, of_these_weights=False)
+        # These belong to earlier weights than the ones that would be kept.
+        progress.latest |= {
+            name: value for name, value in ({"train/loss": loss} | parts).items() if math.isfinite(value)
+        }
+        self._show({"train/loss": loss} | parts)
         self.around.reporter.scores(progress, parts)
         spent = progress.step == self.recipe.most_steps and progress.scored_step != progress.step
         if self.recipe.monitor.split == "train" or spent:
@@ -147,27 +158,24 @@ class Learner(pl.LightningModule):
 
     def _score(self, split: str) -> None:
         """Outside Lightning's validation loop."""
-        recipe = self.recipe
         self._swap_average()
-        recipe.ranks.share_buffers(recipe.model)
-        batches, forward = self.scoring(split), self.engine.step.forward
-        self._consider(recipe.task.score(batches, split, recipe.monitor.name, recipe.ranks, forward))
+        self.recipe.ranks.share_buffers(self.recipe.model)
+        self._consider(self.state.each(lambda member: member.score(split)))
         self._swap_average()
 
-    def _consider(self, scores: dict[str, float], of_these_weights: bool = True) -> None:
-        """The steps' own losses belong to earlier weights than the ones that would be kept."""
-        if of_these_weights:
-            self.state.consider(scores)
-        else:
-            self.progress.latest |= {name: value for name, value in scores.items() if math.isfinite(value)}
+    def _consider(self, of_each: list[dict[str, float]]) -> None:
+        scores = self.state.consider_each(of_each)
         if "val/loss" in scores:
             self.around.reporter.scores(self.progress, scores)
+        self._show(scores)
+
+    def _show(self, scores: dict[str, float]) -> None:
         if self.recipe.callbacks:
             self.trainer.callback_metrics.update({name: torch.tensor(value) for name, value in scores.items()})
 
     def _swap_average(self) -> None:
-        if self.engine.average:
-            self.engine.average.swap()
+        for member in self.state.members:
+            member.swap_average()
 
     def _notify(self, hook: str) -> None:
         for callback in self.recipe.callbacks:
@@ -195,10 +203,13 @@ class Epochs:
 
 
 class Validation(Epochs):
+    """A batch for each member at once. Lightning is shown the first's."""
+
     def __len__(self) -> int:
-        return len(self.learner.scoring("val"))
+        return max(len(member.scoring("val")) for member in self.learner.state.members)
 
     def __iter__(self) -> Iterator[Any]:
-        for batch in self.learner.scoring("val"):
-            self.learner.chunk = batch
-            yield batch.items if batch.rows else ()
+        members = self.learner.state.members
+        for batches in itertools.zip_longest(*(member.scoring("val") for member in members), fillvalue=NO_ROWS):
+            self.learner.chunk = dict(zip(members, batches))
+            yield batches[0].items if batches[0].rows else ()

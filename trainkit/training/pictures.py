@@ -1,16 +1,13 @@
 """The pictures of a finished run."""
 
-import io
 from pathlib import Path
 
 import matplotlib
-import numpy as np
-from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
-from PIL import Image
 
 from trainkit.files import write
+from trainkit.tasks.pictures import pixels, png
 from trainkit.training.board import Board
 from trainkit.training.progress import Progress
 from trainkit.training.state import State
@@ -30,18 +27,6 @@ def draw(state: State, folder: Path, board: Board) -> None:
             write(folder / "fit.png", png(figure))
 
 
-def pixels(figure: Figure) -> np.ndarray:
-    canvas = FigureCanvasAgg(figure)
-    canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]
-
-
-def png(figure: Figure) -> bytes:
-    buffer = io.BytesIO()
-    Image.fromarray(pixels(figure)).save(buffer, "png")
-    return buffer.getvalue()
-
-
 def curves(progress: Progress, monitor: str) -> Figure:
     losses = [name for name in progress.latest if "loss" in name and "log_loss" not in name][:6]
     second = "val/r2" if monitor in losses else monitor
@@ -58,6 +43,8 @@ def curves(progress: Progress, monitor: str) -> Figure:
         if shown and min(shown) > 0 and max(shown) > 300 * min(shown):
             axes.set_yscale("log")
             axes.yaxis.set_major_formatter("{x:g}")
+        for epoch in set(progress.best_epochs) - {progress.best_epoch}:
+            axes.axvline(epoch, color="grey", linestyle=":")
         axes.axvline(progress.best_epoch, color="grey", linestyle=":", label=f"{'best' if monitor else 'kept'} epoch")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.set_xlabel("epoch")

@@ -5,6 +5,7 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainkit.engines.eager import Place
 from trainkit.errors import Diverged
 
 
@@ -25,10 +26,15 @@ class Progress:
     scored_step: int = -1
     best: dict[str, float] = field(default_factory=dict)
     best_epoch: int = 0  # counted from 1
+    best_epochs: list[int] = field(default_factory=list)  # of an ensemble's members. `best_epoch` is the latest.
     patience_from: int = 0
     history: list[dict[str, float]] = field(default_factory=list)
     samples: int = 0
     seconds: float = 0.0
+
+    @property
+    def place(self) -> Place:
+        return Place(self.epoch, self.position, self.step)
 
     def add(self, losses: list[float], rows: list[float]) -> None:
         """Books steps one by one, so that the sums do not depend on how many come together."""
@@ -62,7 +68,8 @@ class Progress:
 
     def metrics(self) -> dict[str, Any]:
         """What metrics.json holds, apart from the status and the test scores."""
-        metrics = {"epoch": self.epoch, "step": self.step, "best_epoch": self.best_epoch or None}
+        metrics: dict[str, Any] = {"epoch": self.epoch, "step": self.step, "best_epoch": self.best_epoch or None}
+        metrics |= {"best_epochs": self.best_epochs} if self.best_epochs else {}
         last = {name: value for name, value in self.latest.items() if not is_validation(name)}
         speed = {"train/samples_per_second": self.samples / self.seconds} if self.seconds else {}
         return metrics | last | self.best | speed

@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from trainkit.data.augment import Augment
 from trainkit.data.batches import Batches, Scoring
 from trainkit.data.dataset import Data, Split
-from trainkit.devices import Ranks
+from trainkit.devices import Ranks, room_for_data
 from trainkit.engines.work import Work
 from trainkit.tasks import Task
 from trainkit.training.monitor import Monitor
@@ -93,6 +93,10 @@ class Recipe:
         in_place = any(getattr(module, "inplace", False) for module in self.model.modules())
         return self.fast and not (self.task.terms.own_code or self.callbacks or in_place)
 
+    def on_device(self) -> "Recipe":
+        """With as much of the data there as has room."""
+        return replace(self, data=self.data.to(self.device, room_for_data(self.device)))
+
     def batches(self) -> Batches:
         values = self.batch_size * self.accumulate * self.data.description.sizes()["in_features"]
         return Batches(
@@ -142,6 +146,22 @@ class TaskRecipe(Recipe):
             undisturbed=not (self.step_by_step or self.trainer) and type(self.splits["train"]) is Split,
             **{name: getattr(self, name) for name in same.split()},
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class FoldRecipe(Recipe):
+    """The model is an ensemble, and the data has all that its members train on. The first has the most steps."""
+
+    members: list[TaskRecipe]
+
+    @property
+    def step_by_step(self) -> bool:
+        return self.members[0].step_by_step
+
+    def on_device(self) -> Recipe:
+        data = super().on_device().data
+        own = (replace(each.data, splits=data.splits_of(number)) for number, each in enumerate(self.members))
+        return replace(self, data=data, members=[replace(each, data=its) for each, its in zip(self.members, own)])
 
 
 @dataclass(frozen=True, kw_only=True)

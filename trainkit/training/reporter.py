@@ -11,6 +11,7 @@ from typing import Any
 
 from pytorch_lightning.loggers import Logger
 from pytorch_lightning.loggers.logger import DummyLogger
+from torch import nn
 
 from trainkit import console
 from trainkit.errors import RunFailed
@@ -75,12 +76,12 @@ class Reporter:
         if scores and self._due(progress.epoch + 1, progress.epochs // MOST_EPOCH_POINTS):
             self.log(scores, progress.step)
 
-    def epoch(self, progress: Progress) -> None:
+    def epoch(self, progress: Progress, model: nn.Module) -> None:
         epoch, epochs = progress.epoch, progress.epochs
         if self._due(epoch, epochs // MOST_EPOCH_POINTS):
             progress.history.append({"epoch": epoch, **progress.latest})
         if self.board and self._due(epoch, math.ceil(epochs / MOST_HISTOGRAMS)):
-            self.board.log_weights(self.recipe.model, progress.step)
+            self.board.log_weights(model, progress.step)
         if self._due(epoch, self.recipe.report_every or math.ceil(epochs / 10)):
             self._line(f"epoch {epoch:>{len(str(epochs))}}/{epochs}", progress.latest)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainkit.data.nested import mapped
 from trainkit.engines.average import STATISTICS
@@ -52,6 +52,10 @@ class State:
 
     def example(self) -> Any:
         """Inputs with which to draw the model's graph, if that can be done."""
+
+    def shown(self) -> nn.Module:
+        """The model whose graph and weights TensorBoard gets."""
+        return self.recipe.model
 
     def weights(self) -> dict[str, Any]:
         """Those that are being scored."""

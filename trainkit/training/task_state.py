@@ -1,5 +1,7 @@
 """The state of a run that trainkit's own module trains."""
 
+import functools
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,42 +22,88 @@ from trainkit.training.state import State, cloned, plain
 IMPLEMENTATION = ("fused", "foreach", "capturable")
 
 
-class TaskState(State):
+Each = Callable[[Callable[["TaskState"], Any]], list[Any]]
+
+
+class Learning(State):
+    """Of one model, or of an ensemble."""
+
+    members: list["TaskState"]
+
+    def fit(self, around: Around, folder: Path) -> None:
+        engine = self.start_engine(around.reporter.note)
+        trainer = fit.make_trainer(self.recipe, [], around, folder)
+        fit.run(trainer, self, self.progress.step, Learner(self.recipe, engine, self, around))
+        torch.set_num_threads(self.recipe.speed["threads"])  # `evaluate` has these, and must give the same digits
+
+    def start_engine(self, note: Callable[[str], None]) -> Engine:
+        raise NotImplementedError
+
+    def each(self, work: Callable[["TaskState"], Any]) -> list[Any]:
+        return list(map(work, self.members))
+
+    def consider_each(self, scores: Sequence[dict[str, float]]) -> dict[str, float]:
+        """Keeps each member's weights if its scores are its best so far, and returns the run's scores."""
+        raise NotImplementedError
+
+    def end_epoch(self) -> None:
+        raise NotImplementedError
+
+    def test(self, board: Board | None, folder: Path) -> dict[str, float]:
+        recipe = self.recipe
+        if "test" not in recipe.splits:
+            return {}
+        scoring = recipe.task.scoring(recipe.splits["test"], recipe.ranks)
+        return recipe.task.score(scoring, "test", ranks=recipe.ranks, forward=self.forward("test"))
+
+    def figures(self) -> dict[str, Any]:
+        name = "val" if "val" in self.recipe.splits else "train"
+        figures = self.recipe.task.figures(self.recipe.splits[name], self.forward(name))
+        return {f"{name}/{tag}": found for tag, found in figures.items()}
+
+    def forward(self, split: str) -> Forward:
+        return speed.for_predicting(self.recipe.task, len(self.recipe.splits[split]), self.recipe.fast)
+
+    def example(self) -> Any:
+        if self.recipe.data.description.inputs.IS_TENSOR:
+            return self.recipe.task.inputs(next(self.recipe.splits["train"].read([torch.tensor([0, 0])]))[0])
+
+    def best_checkpoint(self) -> dict[str, Any] | None:
+        best = super().best_checkpoint()
+        return best and best | ({"loss": plain(self.best_of_loss)} if self.best_of_loss else {})
+
+
+class TaskState(Learning):
     recipe: TaskRecipe
 
     def __init__(self, recipe: TaskRecipe, checkpoint: dict[str, Any] | None = None) -> None:
         super().__init__(recipe, checkpoint)
+        self.members, self.scoring = [self], functools.cache(recipe.scoring)
         self.optimizer = recipe.make_optimizer(recipe.groups(), **recipe.speed.get("optimizer", {}))
         self.schedule: LRScheduler | None = None
         self.of_loss = recipe.task.of_loss
         if checkpoint:
             recipe.task.load(checkpoint)
             self.best_of_loss = checkpoint.get("best_loss", {})
-        self.engine = Engine(recipe.work(), self.optimizer)
+        self.engine = Engine(recipe.work(), self.optimizer)  # serves a checkpoint of a run that has yet to start
 
-    def fit(self, around: Around, folder: Path) -> None:
-        self.engine = speed.engine_for(self.engine.work, self.optimizer, around.reporter.note)
-        trainer = fit.make_trainer(self.recipe, [], around, folder)
-        fit.run(trainer, self, self.progress.step, Learner(self.recipe, self.engine, self, around))
-        torch.set_num_threads(self.recipe.speed["threads"])  # `evaluate` has these, and must give the same digits
+    def start_engine(self, note: Callable[[str], None]) -> Engine:
+        self.engine = speed.engine_for(self.engine.work, self.optimizer, note)
+        return self.engine
 
-    def test(self, board: Board | None, folder: Path) -> dict[str, float]:
+    def swap_average(self) -> None:
+        if self.engine.average:
+            self.engine.average.swap()
+
+    def score(self, split: str) -> dict[str, float]:
         recipe = self.recipe
-        if "test" not in recipe.splits:
-            return {}
-        return recipe.task.score(recipe.scoring("test"), "test", ranks=recipe.ranks, forward=self._forward("test"))
+        return recipe.task.score(
+            self.scoring(split), split, recipe.monitor.name, recipe.ranks, self.engine.step.forward
+        )
 
-    def figures(self) -> dict[str, Any]:
-        name = "val" if "val" in self.recipe.splits else "train"
-        figures = self.recipe.task.figures(self.recipe.splits[name], self._forward(name))
-        return {f"{name}/{tag}": found for tag, found in figures.items()}
-
-    def _forward(self, split: str) -> Forward:
-        return speed.for_predicting(self.recipe.task, len(self.recipe.splits[split]), self.recipe.fast)
-
-    def example(self) -> Any:
-        if self.recipe.data.description.inputs.IS_TENSOR:
-            return self.recipe.task.inputs(next(self.recipe.splits["train"].read([torch.tensor([0, 0])]))[0])
+    def consider_each(self, scores: Sequence[dict[str, float]]) -> dict[str, float]:
+        self.consider(*scores)
+        return scores[0]
 
     def lay_out(self, total_steps: int, steps_per_epoch: int) -> None:
         """Lays the schedule out over the run, and brings it and the optimizer to where the run stands."""
@@ -96,10 +144,6 @@ class TaskState(State):
     def keep_best(self) -> None:
         super().keep_best()
         self.best_of_loss = cloned(self.of_loss.state_dict())
-
-    def best_checkpoint(self) -> dict[str, Any] | None:
-        best = super().best_checkpoint()
-        return best and best | ({"loss": plain(self.best_of_loss)} if self.best_of_loss else {})
 
     def last_checkpoint(self) -> dict[str, Any]:
         if self.checkpoint and self.progress.step:  # it has not trained since

@@ -1,5 +1,6 @@
 """A table's inputs. A raw row is its numbers, then a code for each category column."""
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,6 +39,10 @@ class Columns(Input):
 
     def sizes(self) -> dict[str, Any]:
         return super().sizes() | {"quantiles": self.quantiles}
+
+    def groups(self) -> dict[str, list[int]]:
+        places = itertools.count()
+        return {each["name"]: list(itertools.islice(places, len(each["parts"]) or 1)) for each in self.columns}
 
     def module(self, dtype: torch.dtype) -> "Encode":
         return Encode(self, dtype)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from trainkit.data.assemble import Arrays, missing_splits, with_splits
-from trainkit.data.dataset import Data, has_target
+from trainkit.data.dataset import Data, Origin, has_target
 from trainkit.data.description import Description
 from trainkit.data.fields import Columns
 from trainkit.data.splits import Kept, Rows, Splitter
@@ -114,8 +114,16 @@ def read_again(kept: Kept, path: Path, test_path: str | None, held_out: tuple[st
     assert own.y is not None
     data = with_test_file(path.name, description, (own.x, own.y), test_path, kept.cut(len(own.y), held_out))
     about = report.columns(encode.columns_of(description), own.x[has_target(own.y)], {})
+
+    def origin(split: str, rows: np.ndarray) -> Origin:
+        """From the file again: a run that trains has no use for its text."""
+        if split == "test" and test_path:
+            return encode.encode(description, Path(test_path), labelled=True).origin(rows)
+        return encode.own_table(description, path).sheet.origin(rows)
+
     return replace(
         data,
+        origin=origin,
         report=[
             *about,
             "read and split as the run's data.json and splits.npz say",

@@ -78,7 +78,7 @@ def read(description: Description, reader: Reader, labelled: bool) -> Inputs:
         if not has_target(result.y).any():
             raise Mistake(f"{sheet.name} has no row with a target.")
         result.notes += report.dropped(reader, names[0], result.y)
-        return result
+        return replace(result, origin=sheet.origin)
     # A line that could not be read keeps its place, so that the answers still line up with the input.
     result.blanks = np.searchsorted(sheet.lines, sheet.broken).tolist()
     if id_name := description.reading["id"] and sheet.find(description.reading["id"]):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -62,6 +63,10 @@ class Sheet:
 
     def where(self, row: int) -> str:
         return f"{self.name}, {self.unit} {self.lines[row]}"
+
+    def origin(self, rows: np.ndarray) -> list[tuple[str, Any]]:
+        cells = ((name, column.take(rows).to_pylist()) for name, column in self.columns.items())
+        return [("line", self.lines[rows].tolist()), *cells]
 
     @cached_property
     def _unpaired(self) -> tuple[dict[str, list[str]], dict[str, list[str]]]:

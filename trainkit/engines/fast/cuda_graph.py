@@ -155,7 +155,7 @@ class GraphedStep:
             restore()
             return self._eager(batches)  # any other error comes again here
         try:
-            static = [Batch(x.clone(), y.clone(), rows, share) for x, y, rows, share in batches]
+            static = [batch._replace(x=batch.x.clone(), y=batch.y.clone()) for batch in batches]
             replay, loss = self.cuda.capture(lambda: self._eager(static))
             gradients = [parameter.grad for parameter in self.step.parameters]
             graph = Captured(proof, replay, static, loss, gradients, self.step.unclipped_norm)

@@ -1,6 +1,7 @@
 """The compiled engine. It works on the plain model's and optimizer's own state, so any step may be an eager one."""
 
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 
@@ -18,6 +19,8 @@ from trainkit.engines.fast.operations import Unproved
 from trainkit.engines.fast.paths import epochs_run_no_own_code
 from trainkit.engines.work import Work
 
+SEEDING = threading.Lock()  # an eager step seeds the generators that all threads share
+
 
 class Compiled(Engine):
     def __init__(self, work: Work, optimizer: Optimizer, proved: ProvedSteps, note: Callable[[str], None]) -> None:
@@ -30,14 +33,13 @@ class Compiled(Engine):
         self.pace = Pace(self.stepper.threads)
         self.joined_in: int | None = None  # an epoch
         self.calm = self.told = False
+        self.is_self_contained = not work.own_code
         self.usual = self.last = False  # whether the proof holds on an epoch's usual steps, and on its last
         self.norms = self.stepper.norms.numpy()
         self.eager: tuple[tuple[int, int], Iterator[Sequence[Batch]]] | None = None  # where it stands
 
     def chunks(self, epoch: int, position: int) -> Iterator[Chunk]:
-        """It fetches its own rows."""
-        count, size = len(self.work.batches.steps), self.steps_per_chunk
-        return (Chunk((), min(size, count - start)) for start in range(position, count, size))
+        return self.chunks_without_rows(position)
 
     def run(self, steps: Iterator[Sequence[Batch]], most: int, at: Place, pause: Callable[[], bool]) -> Done:
         """One native call, which is short enough to need no `pause`."""
@@ -85,7 +87,8 @@ class Compiled(Engine):
             chunks = self.work.batches.epoch(at.epoch, at.position)
             self.eager = at[:2], (step for chunk in chunks for step in chunk.steps)
         self.eager, self.joined_in = ((at.epoch, at.position + 1), self.eager[1]), None
-        return super().run(self.eager[1], 1, at, pause)
+        with SEEDING:
+            return super().run(self.eager[1], 1, at, pause)
 
     def _has_its_rule(self) -> bool:
         """A schedule that takes SGD's momentum to 0, or from it, makes it another optimizer."""

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -20,6 +21,7 @@ from trainkit.engines.fast.native.values import INT, POINTER, WORD, Array, Index
 ARRIVED, THREADS, MY_NUMBER, OUR_COUNT, NAMED = 8, *range(24, 28)
 SPINS = 2000  # before a waiting thread offers its core to the one that it waits for
 FLUSH_TO_ZERO = 0x8040  # in x86's MXCSR
+COMPILING = threading.Lock()  # the library takes one thread at a time
 
 
 def allocate(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -91,7 +93,8 @@ class Program:
         self.places = {name: NAMED + place for place, name in enumerate(self.names)}
         self.slots = (ctypes.c_int64 * (NAMED + len(self.names)))()
         self.held: dict[str, Any] = {}
-        self.address = _compiled(plan, entry, form)
+        with COMPILING:
+            self.address = _compiled(plan, entry, form)
         self.alone = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.address)
         self.parallel, self.slots[MY_NUMBER], self.slots[OUR_COUNT] = _openmp()
 
