@@ -31,6 +31,7 @@ from trainkit.errors import Interrupted
 from trainkit.jobs.options import Options
 from trainkit.jobs.recipe import make_recipe
 from trainkit.training.callbacks import Saver
+from trainkit.training.together import Together
 
 GPU = os.environ.get("GPU_CHECK_DEVICE", "gpu")  # cpu rehearses the tests that need one
 REPO = Path(__file__).parent.parent
@@ -120,7 +121,7 @@ def stop_at(step, function, *arguments):
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(Saver, "is_due", stopping)
-        for engine in (Engine, Compiled):
+        for engine in (Engine, Compiled, Together):
             patch.setattr(engine, "run", no_further(engine.run))
         function(*arguments)
 

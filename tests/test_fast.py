@@ -69,12 +69,12 @@ def test_a_table_trains_and_predicts_on_the_kernels_as_it_does_without(monkeypat
     monkeypatch.setattr(choices, "WORK_FOR_A_COMPILE", 1)
     monkeypatch.setattr(building, "PREDICTING_FOR_A_COMPILE", 1)
     customers().to_csv("t.csv", index=False)
-    job = "data=table", "data.path=t.csv", "data.target=churn", "epochs=2", "optim=sgd"
+    job = "data=table", "data.path=t.csv", "data.target=churn", "epochs=2", "optim=sgd", "model.dropout=0"
     fast, plain = (train(*job, f"fast={flag}") for flag in ("true", "false"))
     torch.testing.assert_close(weights(fast), weights(plain), rtol=1e-3, atol=1e-5)
     chains.clear()
     torch.testing.assert_close(fast.probabilities("t.csv"), plain.probabilities("t.csv"), rtol=0, atol=1e-4)
-    assert {type(layers[0]).__name__ for layers in chains} == {"Embedding"}
+    assert {type(layers[0]).__name__ for layers in chains} == {"MixedRamps"}
 
 
 OWN = """

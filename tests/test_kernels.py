@@ -16,7 +16,7 @@ from trainkit.engines.fast.native import layers, library, maths, program
 from trainkit.engines.fast.native.cpu import Form
 from trainkit.engines.fast.native.program import Program
 from trainkit.engines.fast.proof import Proof, runnable
-from trainkit.models.mlp import TableEmbedding
+from trainkit.models.table import TableEmbedding
 
 pytestmark = needs_kernels
 
@@ -93,10 +93,13 @@ def test_a_tables_embedding_is_torchs_and_stays_inside_its_arrays(seed, monkeypa
     draw = random.Random(seed)
     torch.manual_seed(seed)
     numbers, others = draw.randint(1, 9), draw.randint(0, 30)
-    embedding = TableEmbedding(numbers + others, torch.randn(numbers, 33).sort().values.tolist(), 15 + seed)
-    embedding.gate.data.normal_(std=0.05)
+    quantiles, seen = torch.randn(numbers, 33).sort().values.tolist(), [[5, 40] * 300] * (seed % 3)
+    embedding = TableEmbedding(numbers + others + len(seen), quantiles, 15 + seed, 1 + seed, seen)
+    for parameter in embedding.parameters():
+        parameter.data.normal_(std=0.05)
     model = nn.Sequential(embedding, nn.Linear(embedding.out_features, 3), nn.LogSoftmax(1))
-    x = torch.randn(draw.randint(8, 50), numbers + others)
+    rows = draw.randint(8, 50)
+    x = torch.cat([torch.randn(rows, numbers + others), torch.randint(-50, 700 * seed + 1, (rows, len(seen)))], 1)
     chain = fused(model, x, CPUS[seed % len(CPUS)])
     x[0, 0] = [1, 1e3, -1e3, torch.nan][seed]
     Fences(seed % 2).enclose(monkeypatch, model, {"source"})

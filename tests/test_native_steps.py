@@ -24,7 +24,7 @@ from trainkit.engines.fast.compiled import proved, stepper
 from trainkit.engines.fast.compiled.engine import Compiled
 from trainkit.engines.fast.compiled.pace import Pace
 from trainkit.engines.work import Work
-from trainkit.models.mlp import TableEmbedding
+from trainkit.models.table import TableEmbedding
 from trainkit.tasks import Task
 from trainkit.tasks.task import Terms
 from trainkit.training import schedules
@@ -73,12 +73,16 @@ def inputs_of(kind, draw, count):
         field.fit(x.numpy(), np.arange(count))
         return x, field, *convolutions(draw, field.shape, draw.randint(0, 2))
     if kind == "table":
-        numbers, levels = draw.randint(1, 20), [draw.randint(2, 9) for _ in range(draw.randint(0, 3))]
+        numbers, levels = draw.randint(1, 20), draw.sample([2, 5, 9, 201, 700], draw.randint(0, 4))
         values = (3 * torch.randn(count, numbers)).masked_fill(torch.rand(count, numbers) < 0.1, torch.nan)
-        x = torch.cat([values, *(torch.randint(-1, level, (count, 1)) for level in levels)], 1).double()
+        x = torch.cat([values, *(torch.randint(-1, level + 1, (count, 1)) for level in levels)], 1).double()
         gaps = draw.sample(range(numbers), draw.randint(0, numbers))
-        field = fields.Columns([x.shape[1]], "float64", [0.5] * numbers, [2.0] * numbers, gaps=gaps, levels=levels)
-        embedding = TableEmbedding(field.shape[0], torch.randn(numbers, 9).sort().values.tolist(), draw.randint(1, 6))
+        columns, hot = [{"levels": [""] * level} for level in levels], [min(level, 200) for level in levels]
+        field = fields.Columns([x.shape[1]], "float64", [0.5] * numbers, [2.0] * numbers, columns, gaps, levels=hot)
+        field = field.for_the_built_in_model(
+            x.numpy().clip(max=[50] * numbers + [n - 1 for n in levels]), np.arange(count)
+        )
+        embedding = TableEmbedding(field.shape[0], field.edges, draw.randint(1, 6), draw.randint(1, 4), field.seen)
         return x, field, [embedding], embedding.out_features
     width, dtype = draw.randint(1, 130), draw.choice([torch.float32, torch.float64, torch.int16, torch.float16])
     x = (50 * torch.randn(count, width)).to(dtype)  # float16 has no piece, and is prepared in Python

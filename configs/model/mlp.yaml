@@ -1,5 +1,6 @@
 _target_: trainkit.models.MLP
 hidden: [128, 128]
-dropout: 0.0
-embedding: 16       # soft thresholds for each number in a table; 0 for none
+dropout: null       # null: 0.1 of a table's embedded inputs, and none elsewhere
+embedding: 16       # thresholds for each number in a table; 0 for none
+features: 4         # that are learned from those, for each number
 out_features: null

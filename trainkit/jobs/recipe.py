@@ -78,7 +78,7 @@ def _first_checks(config: Config, ranks: Ranks) -> tuple[torch.device, list[str]
 def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.device, record: Values) -> Recipe:
     """Reads the data, and builds the model and all around it."""
     batch_size = own_module.before_loading(config)
-    data, problems = suiting.suit_target(config, load_data(config, options.loaded)), Problems()
+    data, problems = load_data(config, options.loaded), Problems()
     rows = len(data.splits["train"]) if data.splits else 1
     folds.after_loading(config, data)
     own_module.after_loading(config, data, batch_size)
@@ -86,6 +86,7 @@ def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.devi
     if not data.splits and config["model"]["_target_"] == AUTO:
         own_module.refuse_loaders(data)
     chose_loss = bool(data.splits) and suiting.follow_the_data(config, data.description)
+    data = suiting.suit_fields(config, data)
     problems += suiting.check_augment(augment := Augment(**config["data"]["augment"]), data)
 
     # Lightning's seed_everything(seed) gives a user's own module just these generators.

@@ -13,7 +13,7 @@ from trainkit.config.validate import AUTO, validate
 from trainkit.data.augment import Augment
 from trainkit.data.dataset import Data
 from trainkit.data.description import PROBABILITIES, Description
-from trainkit.data.fields import Quantity
+from trainkit.data.fields import Columns, Quantity
 from trainkit.data.nested import moved
 from trainkit.errors import Mistake, Problems
 from trainkit.jobs.parts import label
@@ -39,15 +39,24 @@ def follow_the_data(config: Config, description: Description) -> bool:
     return "loss" in left_open
 
 
-def suit_target(config: Config, data: Data) -> Data:
-    """Either way: the data may have been read as another trial of a sweep stored it."""
-    target, in_logs = data.description.target, config["data"].get("scale_target") == "log"
+def suit_fields(config: Config, data: Data) -> Data:
+    """To the model and to data.scale_target; either way, since a sweep's trial reads its data as another stored it."""
+    inputs, target, train = data.description.inputs, data.description.target, data.splits.get("train")
+    in_logs, built_in = config["data"].get("scale_target") == "log", is_the_table_model(config)
     if in_logs and not isinstance(target, Quantity):
         raise Mistake("data.scale_target=log needs a quantity as the target. Set data.task=regression, or remove it.")
-    if not isinstance(target, Quantity) or not (in_logs or target.offset):
-        return data
-    target = replace(target, offset=[0.0] * in_logs)
-    return replace(data, description=replace(data.description, target=data.splits["train"].fitted(target)))
+    if train and isinstance(inputs, Columns):
+        plain = inputs.for_other_models()
+        inputs = plain.for_the_built_in_model(train.x.numpy(), train.rows.numpy()) if built_in else plain
+    if train and isinstance(target, Quantity):
+        least, refit = train.targets.amin(0).tolist() if built_in else [], in_logs or target.offset
+        target = replace(target, floor=[0.0 if each >= 0 else None for each in least], offset=[0.0] * in_logs)
+        target = train.fitted(target) if refit else target
+    return replace(data, description=replace(data.description, inputs=inputs, target=target))
+
+
+def is_the_table_model(config: Config) -> bool:
+    return (label(config, "data"), label(config, "model")) == ("table", "mlp") and bool(config["model"].get("features"))
 
 
 def auto_batch_size(rows: int) -> int:

@@ -55,7 +55,13 @@ def description(values: Values, folder: Folder) -> Values:
     inputs = {key: values[key] for key in ("raw_shape", "raw_dtype", "center", "scale")}
     if kind == "table":
         inputs |= {key: values[key] for key in ("gaps", "quantiles", "levels")}
-        inputs |= {"field": "columns", "columns": list(map(_column, values["columns"]))}
+        inputs |= {
+            "field": "columns",
+            "edges": [],
+            "lines": [],
+            "seen": None,
+            "columns": list(map(_column, values["columns"])),
+        }
         headless = reading.pop("headless")
         reading |= NEW_READING | {
             "notation": reading.pop("habit"),

@@ -5,14 +5,10 @@ from dataclasses import asdict, replace
 import numpy as np
 
 from trainkit.data.fields import Columns
-from trainkit.data.fields.columns import soft_clip
+from trainkit.data.fields.columns import FIT_ROWS, MOST_ONE_HOT, QUANTILES, soft_clip
 from trainkit.data.fields.scaling import needs_double
 from trainkit.data.tables.columns import LABELS, Column, by_rows
 from trainkit.data.tables.labels import find_levels, label_key
-
-MOST_LEVELS = 200  # of one category column: rarer values count as unseen
-FIT_ROWS = 50_000  # quartiles are taken from at most this many training rows
-QUANTILES = 33
 
 
 def fit(
@@ -28,14 +24,15 @@ def fit(
         if column.type in LABELS:
             codes = values.pop(column.name)
             counts = np.bincount(codes[train], minlength=len(column.levels))
-            seen = np.sort(np.argsort(-counts, kind="stable")[: min(MOST_LEVELS, np.count_nonzero(counts))])
+            seen = np.argsort(-counts, kind="stable")[: np.count_nonzero(counts)]
+            seen[:MOST_ONE_HOT].sort()
             varying = [column.name] * (len(seen) > 1)
             if varying:
                 labels, column = column.levels, replace(column, levels=[column.levels[index] for index in seen])
                 if "NA" in column.kept and "" not in column.levels:  # pandas turns it into a gap
                     column.aliases = {"": label_key("NA", column.type, column.exact)}
                 raw.append(np.array(find_levels(labels, column.levels, column.aliases))[codes])
-                inputs.levels.append(len(seen))
+                inputs.levels.append(min(len(seen), MOST_ONE_HOT))
         else:
             varying = [name for name in column.inputs if fit_numbers(inputs, values[name], train)]
             raw += [values.pop(name) for name in varying]

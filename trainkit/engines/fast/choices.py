@@ -23,6 +23,7 @@ from trainkit.engines.fast.paths import sample
 from trainkit.engines.fast.proof import Proof, refusals
 from trainkit.engines.fast.survey import multiply_adds
 from trainkit.engines.work import Work
+from trainkit.models.table import TableEmbedding
 from trainkit.tasks import Task
 
 # In multiply-adds of a forward pass.
@@ -77,7 +78,8 @@ def may_be_a_chain(task: Task) -> bool:
     """Judged from the layers that hold tensors."""
     holders = {type(m) for m in task.model.modules() if [*m.parameters(False), *m.buffers(False)]}
     others = [kind for kind in holders - {nn.Linear, nn.Conv2d} if kind.__module__.startswith("torch.")]
-    small = all(not is_lazy(p) and (p.ndim == 1 or links.suits(p)) for p in task.model.parameters())
+    weights = (p for m in task.model.modules() if type(m) is not TableEmbedding for p in m.parameters(False))
+    small = all(not is_lazy(p) and (p.ndim == 1 or links.suits(p)) for p in weights)
     return bool(this_cpu()) and not task.low and small and not others
 
 

@@ -15,7 +15,7 @@ from trainkit.engines.fast.operations import Unproved
 FAMILIES = ("activation", "batchnorm", "container", "conv", "dropout", "flatten", "instancenorm", "linear", "loss")
 TORCH = (*FAMILIES, "normalization", "padding", "pixelshuffle", "pooling", "sparse", "upsampling")
 HOMES = {f"torch.nn.modules.{family}" for family in TORCH}
-HOMES |= {f"trainkit.models.{name}" for name in ("lenet", "mlp", "resnet", "slnn")}
+HOMES |= {f"trainkit.models.{name}" for name in ("lenet", "mlp", "resnet", "slnn", "table")}
 SHAPE_QUESTIONS = ("dim", "size", "__get__")
 Fetch = Callable[..., Sequence[Any] | None]  # from the call's arguments to the graph's inputs. None if it is stale.
 

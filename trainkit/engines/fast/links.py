@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, fx, nn
 
 from trainkit.engines.fast.native.conv import Conv, Image
-from trainkit.engines.fast.native.embedding import Embedding
+from trainkit.engines.fast.native.embedding import Gated, LookedUp, MixedRamps
 from trainkit.engines.fast.native.layers import ACTIVATIONS, Dropout, Layer, LogSoftmax
 from trainkit.engines.fast.native.linear import Linear
 from trainkit.engines.fast.operations import SIZES, argument, dropped_share, is_all, name_of
 from trainkit.engines.fast.proof import Proof
-from trainkit.models.mlp import GATE_SPEED
+from trainkit.models import table
 
 LARGEST_KERNEL, WIDEST_IMAGE = 7, 256
 MOST_CHANNEL_PAIRS = 32 * 64  # inputs x outputs. Above this, oneDNN fills its vectors as well.
@@ -165,26 +165,24 @@ class Finder:
         return Link(node.all_input_nodes[0], nodes, layer, tensors)
 
     def _embedding(self, node: fx.Node) -> Link | None:
-        """The nine nodes of a TableEmbedding, on the graph's own input."""
-        nodes, names = _followers(node, 9), "mul getitem addcmul tanh getitem mul mul reshape cat"
-        if [*map(name_of, nodes)] != names.split() or any(each.kwargs for each in nodes):
+        """A step of a TableEmbedding. Its piece has a gradient for the one parameter, and `mixed_ramps` none for x."""
+        if node.target not in (table.mixed_ramps, table.looked_up, table.gated):
             return None
-        gate, numbers, line, steps, their_gates, gated_steps, gated, flat, _ = nodes
-        x, *tensors = given = numbers.args[0], *line.args[2::-2], gate.args[0]
-        if [len(each.users) for each in nodes[:-1]] != [2, *[1] * 7] or not all(each in self.inputs for each in given):
+        source, *nodes = node.all_input_nodes
+        tensors: list[Any] = [self.inputs.get(each) for each in nodes]
+        if any(each is None or each.dtype != self.layouts[node].dtype for each in tensors):
             return None
-        values, slope, shift, gates = (self.inputs[each] for each in given)
-        if slope.ndim != 2 or slope.shape != shift.shape or values.shape[1:] != gates.shape or gates.ndim != 1:
+        if sum(isinstance(each, nn.Parameter) for each in tensors) != 1 or len(shape := self._shape(node)) != 1:
             return None
-        if any(each.requires_grad or each.dtype != gates.dtype for each in (values, slope, shift)):
-            return None  # the piece has a gradient for the gates alone
-        first = slice(None, len(slope))
-        wanted = [(tensors[2], GATE_SPEED), (x, (slice(None), first, None)), (tensors[1], numbers, tensors[0]), (line,)]
-        wanted += [(gate, (first, None)), (steps, their_gates), (x, gate), (gated_steps, -1, slope.numel())]
-        if [each.args for each in nodes] != [*wanted, ([gated, flat], 1)] or isinstance(slope, nn.Parameter):
-            return None
-        assert isinstance(x, fx.Node)
-        return Link(x, nodes, Embedding(len(gates), len(slope), slope.shape[1], GATE_SPEED), tuple(tensors))
+        layer: Layer = Gated(shape[0], table.GATE_SPEED)
+        if node.target is table.looked_up:
+            layer = LookedUp(shape[0], argument(node, 3, "columns"), *tensors[0].shape)
+        elif node.target is table.mixed_ramps:
+            if source not in self.inputs or self.inputs[source].requires_grad:
+                return None
+            numbers, features, ramps = tensors[2].shape
+            layer = MixedRamps(shape[0], numbers, features, ramps, table.RAMP_HEIGHT)
+        return Link(source, [node], layer, tuple(nodes))
 
 
 def _followers(node: fx.Node, count: int) -> list[fx.Node]:

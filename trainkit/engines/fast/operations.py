@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from trainkit.models import table
+
 
 class Unproved(Exception):
     """Why some code has to run as it was written. The message follows the word "because"."""
@@ -51,6 +53,7 @@ UNDERSTOOD = DRAWN_IN_PLACE | VIEWS | SIZES | FRESH
 # By identity, so that a user's function is never taken for torch's of the same name.
 HOMES = (torch, F, operator, getattr(torch._C, "_nn", None))
 FUNCTIONS = {getattr(home, name): name for home in HOMES for name in UNDERSTOOD if callable(getattr(home, name, None))}
+FUNCTIONS |= {each: each.__name__ for each in (table.mixed_ramps, table.looked_up, table.gated)}
 IN_PLACE = {operator.iadd: "add", operator.isub: "sub", operator.imul: "mul", operator.itruediv: "div"}
 IN_PLACE |= {torch.relu_: "relu"}  # type: ignore[dict-item]
 CONSTANTS = (int, float, str, type(None), type(...), torch.dtype, torch.device, torch.memory_format)

@@ -87,8 +87,9 @@ def _preprocessing(task: Task) -> tuple[tuple[Layer, ...], list[Tensor]] | None:
     shape, scaling = module.field.raw_shape, [module.center, module.scale]
     size, count = math.prod(shape), module.center.numel()
     if type(module) is columns.Encode:
-        layer = Encode(size, count, len(module.gaps), len(module.hot_code), columns.CLIP)
-        return (layer,), [*scaling, module.gaps, module.hot_column, module.hot_code]
+        lines, gaps, hot, large = map(len, (module.lines, module.gaps, module.hot_code, module.large))
+        layer = Encode(size, count, lines, gaps, hot, large, columns.CLIP, columns.FARTHEST)
+        return (layer,), list(module.buffers())
     if not count:
         return None if module.pad else ((), [])
     image = replace(Image(*shape), pad=(module.pad,) * 2) if module.field.IS_IMAGE else Image(size, 1, 1)

@@ -51,15 +51,21 @@ class OfSamples(Gradient):
 
 
 @routine
-def add_lanes(f: Function, vectors: Array, stride: Index, rows: Index, count: Index, out: Array) -> None:
-    """A register at a time, so that the order is the same whatever the form's spread."""
+def add_lanes(
+    f: Function, vectors: Array, stride: Index, rows: Index, count: Index, out: Array, factor: Array | None = None
+) -> None:
+    """A register at a time, so that the order is the same whatever the form's spread. `factor` is one more vector."""
     spread = f.form.spread
 
     def some(stretch: Stretch) -> None:
         def add(part: Index, *sums: Index) -> list[Index]:
             block = part // spread
-            registers = (vectors + (block * stride + stretch.start)).vectors(f.width) + (part - block * spread)
-            return [total + registers[value * spread] for value, total in enumerate(sums)]
+            own = part - block * spread
+            registers = (vectors + (block * stride + stretch.start)).vectors(f.width) + own
+            if factor is None:
+                return [total + registers[value * spread] for value, total in enumerate(sums)]
+            times = (factor + block * stride).vectors(f.width)[own]
+            return [times * registers[value * spread] + total for value, total in enumerate(sums)]
 
         stretch.write(out, maths.totals(f.loop((rows + f.width - 1) // f.width, add, [f.zeros(f.width)] * f.width)))
 

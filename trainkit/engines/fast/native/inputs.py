@@ -9,7 +9,7 @@ from trainkit.engines.fast.native.codegen import Function
 from trainkit.engines.fast.native.conv import Image
 from trainkit.engines.fast.native.layers import Layer, Site
 from trainkit.engines.fast.native.library import routine
-from trainkit.engines.fast.native.values import INT, TYPES, Array, Index
+from trainkit.engines.fast.native.values import INT, TYPES, Array, Index, Value
 
 
 @dataclass(frozen=True)
@@ -83,27 +83,38 @@ class Standardise(Layer):
 
 @dataclass(frozen=True)
 class Encode(Layer):
-    """Its tensors are those of the field's module: the centres, the scales, `gaps`, `hot_column` and `hot_code`."""
+    """Its tensors are the buffers of the field's module, in their order."""
 
     numbers: int
+    lines: int
     gaps: int
     hot: int
+    large: int
     clip: float
+    farthest: float
 
-    TENSORS = 5
+    TENSORS = 8
 
     @property
     def outs(self) -> int:
-        return self.numbers + self.gaps + self.hot
+        return self.numbers + self.lines + self.gaps + self.hot + self.large
 
     def forward(self, f: Function, at: Site) -> None:
-        center, scale, gaps, columns, codes = at.tensors
+        center, scale, lines, gaps, columns, codes, large, starts = at.tensors
 
         def number(i: Index) -> None:
-            z = ((at.x[i] - center[i]) / scale[i]).at_least(-1e6).at_most(1e6)
-            at.y[i] = at.x[i].is_nan().where(0, z / maths.sqrt(1 + z * z * self.clip**-2))
+            z = at.x[i].is_nan().where(0, ((at.x[i] - center[i]) / scale[i]).at_least(-1e6).at_most(1e6))
+            at.y[i] = z / maths.sqrt(1 + z * z * self.clip**-2)
+            if self.lines:
+                line = z * lines[i * 2] + lines[i * 2 + 1]
+                at.y[i + self.numbers] = line.at_least(-self.farthest).at_most(self.farthest)
+
+        def level(i: Index) -> Value:
+            code = at.x[large.of(INT)[i]]
+            return ((code >= 0) & (code + starts[i] < starts[i + 1])).where(code + starts[i], 0)
 
         f.loop(self.numbers, number)
-        f.fill(at.y + self.numbers, self.gaps, lambda i: at.x[gaps.of(INT)[i]].is_nan().where(1, f.zero))
-        lit = at.y + (self.numbers + self.gaps)
-        f.fill(lit, self.hot, lambda i: at.x[columns.of(INT)[i]].equals(codes[i]).where(1, f.zero))
+        flags = at.y + (self.numbers + self.lines)
+        f.fill(flags, self.gaps, lambda i: at.x[gaps.of(INT)[i]].is_nan().where(1, f.zero))
+        f.fill(flags + self.gaps, self.hot, lambda i: at.x[columns.of(INT)[i]].equals(codes[i]).where(1, f.zero))
+        f.fill(flags + (self.gaps + self.hot), self.large, level)
