@@ -47,18 +47,18 @@ def test_ranked_scores_are_scikit_learns_and_no_threshold_beats_the_best(seed, r
     random = np.random.default_rng(seed)
     said, true = (random.integers(0, distinct, (rows, 2)) + 0.5) / distinct, random.random((rows, 2)) < 0.3
     true[:2, 0] = True, False
-    p, y, grid = said[:, 0], true[:, 0], torch.linspace(0.001, 0.999, 7).double()
-    ranking = Ranking(torch.tensor(p), torch.tensor(y))
+    p, y, grid = said[:, 0], true[:, 0], np.linspace(0.001, 0.999, 7)
+    ranking = Ranking(p, y)
     assert ranking.auroc() == pytest.approx(metrics.roc_auc_score(y, p))
     assert ranking.average_precision() == pytest.approx(metrics.average_precision_score(y, p))
     at = grid[seed % 7]
     found = [float(score(at)) for score in (ranking.precision, ranking.recall, ranking.f1)]
-    wanted = metrics.precision_recall_fscore_support(y, p > float(at), average="binary", zero_division=0)[:3]
+    wanted = metrics.precision_recall_fscore_support(y, p > at, average="binary", zero_division=0)[:3]
     assert found == pytest.approx(wanted)
-    best = torch.tensor(ranking.best(ranking.macro_f1), dtype=torch.float64)
-    assert float(ranking.macro_f1(best)) == pytest.approx(metrics.f1_score(y, p > float(best), average="macro"))
+    best = ranking.best(ranking.macro_f1)
+    assert float(ranking.macro_f1(best)) == pytest.approx(metrics.f1_score(y, p > best, average="macro"))
     assert ranking.macro_f1(best) >= ranking.macro_f1(grid).max()
-    right = all_right(torch.tensor(said), torch.tensor(true))(grid)
+    right = all_right(said, true)(grid)
     assert right.tolist() == pytest.approx([((said > each) == true).all(1).mean() for each in grid.tolist()])
 
 

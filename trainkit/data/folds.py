@@ -6,7 +6,7 @@ from trainkit.errors import Mistake
 
 FOLD = "fold_"  # and its number, among the names of the splits
 # Rows outside the test split, and the members that fewer than so many can afford. Even numbers share out over cores.
-AFFORDED = {40: 1, 50_000: 8, 150_000: 4, 1_500_000: 2}
+AFFORDED = {40: 1, 5_000: 8, 20_000: 6, 2_000_000: 4}
 
 
 def afforded(rows: int) -> int:

@@ -15,7 +15,7 @@ class Options:
     final: bool = True  # whether to score the test split and draw the pictures
     cores: int = field(default_factory=usable_cores)
     stop: Stop = field(default_factory=Stop)
-    prune: Callable[[int, float], bool] = lambda epoch, score: False
+    prune: Callable[[int, int, float], bool] = lambda epoch, epochs, score: False
     loaded: dict[str, Any] | None = None  # data kept between runs
 
     def cores_each(self, config: Config) -> int:

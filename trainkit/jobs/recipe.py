@@ -82,11 +82,12 @@ def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.devi
     rows = len(data.splits["train"]) if data.splits else 1
     folds.after_loading(config, data)
     own_module.after_loading(config, data, batch_size)
-    batch_size = min({"full": rows, AUTO: suiting.auto_batch_size(rows)}.get(batch_size, batch_size) or 1, rows)
     if not data.splits and config["model"]["_target_"] == AUTO:
         own_module.refuse_loaders(data)
     chose_loss = bool(data.splits) and suiting.follow_the_data(config, data.description)
-    data = suiting.suit_fields(config, data)
+    data, sizes = suiting.suit_fields(config, data), {"full": rows, AUTO: suiting.auto_batch_size(config, rows)}
+    batch_size = min(sizes.get(batch_size, batch_size) or 1, rows)
+    suiting.suit_epochs(config, rows)
     problems += suiting.check_augment(augment := Augment(**config["data"]["augment"]), data)
 
     # Lightning's seed_everything(seed) gives a user's own module just these generators.

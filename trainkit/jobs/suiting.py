@@ -1,5 +1,6 @@
 """What is settled from the data, and from a first look at the model."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +20,8 @@ from trainkit.errors import Mistake, Problems
 from trainkit.jobs.parts import label
 from trainkit.jobs.signatures import check_signatures
 from trainkit.tasks import Task, probe
+
+ROWS_FOR_ALL_EPOCHS = 4000
 
 
 def follow_the_data(config: Config, description: Description) -> bool:
@@ -59,9 +62,19 @@ def is_the_table_model(config: Config) -> bool:
     return (label(config, "data"), label(config, "model")) == ("table", "mlp") and bool(config["model"].get("features"))
 
 
-def auto_batch_size(rows: int) -> int:
-    """A power of two from 32 to 1,024 that gives an epoch about a hundred steps."""
-    return min(max(1 << (rows // 64).bit_length() >> 1, 32), 1024)
+def auto_batch_size(config: Config, rows: int) -> int:
+    """A power of two from 32 to 1,024 that gives an epoch about a hundred steps.
+
+    The table model gains from more steps, and the compiled engine makes them cheap.
+    """
+    wanted = math.isqrt(rows // 2) if is_the_table_model(config) else rows // 64
+    return min(max(1 << wanted.bit_length() >> 1, 32), 1024)
+
+
+def suit_epochs(config: Config, rows: int) -> None:
+    """The table model needs fewer passes over a large table."""
+    if is_the_table_model(config) and "epochs" not in config.chosen() and rows > ROWS_FOR_ALL_EPOCHS:
+        config.values["epochs"] = math.ceil(config["epochs"] * (ROWS_FOR_ALL_EPOCHS / rows) ** 0.3)
 
 
 def check_augment(augment: Augment, data: Data) -> list[str]:

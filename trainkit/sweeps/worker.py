@@ -78,7 +78,7 @@ class Worker:
                 config.vouched = own  # --trust holds for one command
                 config.data_of = elders.of(config, journal.trials())
 
-                def prune(epoch: int, score: float, number: int = trial.number, epochs: int = config["epochs"]) -> bool:
+                def prune(epoch: int, epochs: int, score: float, number: int = trial.number) -> bool:
                     if epoch % (epochs // 100 + 1) == 0:
                         self.parent.send(trial=number, epoch=epoch, score=score)
                     return journal.should_prune(number, epoch, epochs, score)

@@ -146,8 +146,8 @@ class Classification(Task, target=Classes):
             # Macro F1 over the classes that occur or are guessed. torchmetrics would build a classes x classes matrix.
             hits, guessed, true = tally.sums["classes"].double()
             return {"f1": float((2 * hits / (guessed + true)).nanmean())}
-        probabilities, true = torch.cat(tally.sums["ranked"], 1)
-        ranking = Ranking(probabilities, true.bool())
+        probabilities, true = torch.cat(tally.sums["ranked"], 1).numpy()
+        ranking = Ranking(probabilities, true > 0)
         decided = {"accuracy": ranking.accuracy, "f1": ranking.macro_f1}
         decided |= {"precision": ranking.precision, "recall": ranking.recall}
         ranked = {"auroc": ranking.auroc(), "average_precision": ranking.average_precision()}

@@ -51,8 +51,8 @@ class Multilabel(Task, target=Labels):
     def scores(self, tally: Tally) -> dict[str, float]:
         if not tally.tunes:
             return {}
-        probabilities, true = torch.cat(tally.sums["ranked"], 1)
-        ranking, accuracy = Ranking(probabilities, true.bool()), all_right(probabilities, true.bool())
+        probabilities, true = torch.cat(tally.sums["ranked"], 1).numpy()
+        ranking, accuracy = Ranking(probabilities, true > 0), all_right(probabilities, true > 0)
         return self.at_threshold(tally, ranking, {"accuracy": accuracy, "f1": ranking.f1})
 
     def errors(self, answers: Tensor, y: Tensor) -> Tensor:

@@ -1,75 +1,75 @@
-"""Scores of yes-or-no answers that follow from the order of their probabilities, and the best threshold for one."""
+"""Scores of yes-or-no answers that follow from the order of their probabilities, and the best threshold for one.
+
+In NumPy, which sorts ten times as fast as torch does, and is as much quicker on single numbers.
+"""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
 
 USUAL = 0.5  # threshold
+Score = Callable[[Any], Any]  # of a threshold, or of an array of them
 
 
 class Ranking:
-    """An answer is yes if its probability is above the threshold. Methods take a tensor of thresholds."""
+    """An answer is yes if its probability is above the threshold."""
 
-    def __init__(self, probabilities: Tensor, true: Tensor) -> None:
-        # NumPy sorts ten times as fast as torch does.
-        self.yes, self.no = (probabilities[rows].double().numpy() for rows in (true, ~true))
-        self.yes.sort()
-        self.no.sort()
+    def __init__(self, probabilities: np.ndarray, true: np.ndarray) -> None:
+        self.yes, self.no = np.sort(probabilities[true]), np.sort(probabilities[~true])
 
-    def counts(self, thresholds: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def counts(self, threshold: Any) -> tuple[Any, Any, Any, Any]:
         """Hits, false alarms, misses and right refusals."""
-        misses, refusals = (_not_above(each, thresholds) for each in (self.yes, self.no))
+        misses, refusals = self.yes.searchsorted(threshold, "right"), self.no.searchsorted(threshold, "right")
         return len(self.yes) - misses, len(self.no) - refusals, misses, refusals
 
-    def accuracy(self, thresholds: Tensor) -> Tensor:
-        hits, _, _, refusals = self.counts(thresholds)
-        return (hits + refusals) / (len(self.yes) + len(self.no))
+    def accuracy(self, threshold: Any) -> Any:
+        hits, _, _, refusals = self.counts(threshold)
+        return _share(hits + refusals, len(self.yes) + len(self.no))
 
-    def precision(self, thresholds: Tensor) -> Tensor:
-        hits, alarms, *_ = self.counts(thresholds)
-        return hits / (hits + alarms).clamp(min=1)
+    def precision(self, threshold: Any) -> Any:
+        hits, alarms, *_ = self.counts(threshold)
+        return _share(hits, hits + alarms)
 
-    def recall(self, thresholds: Tensor) -> Tensor:
-        return self.counts(thresholds)[0] / max(len(self.yes), 1)
+    def recall(self, threshold: Any) -> Any:
+        return _share(self.counts(threshold)[0], len(self.yes))
 
-    def f1(self, thresholds: Tensor) -> Tensor:
-        hits, alarms, misses, _ = self.counts(thresholds)
-        return 2 * hits / (2 * hits + alarms + misses).clamp(min=1)
+    def f1(self, threshold: Any) -> Any:
+        hits, alarms, misses, _ = self.counts(threshold)
+        return _share(2 * hits, 2 * hits + alarms + misses)
 
-    def macro_f1(self, thresholds: Tensor) -> Tensor:
-        """Over the answers that are right somewhere or are given."""
-        hits, alarms, misses, refusals = self.counts(thresholds)
-        right = 2 * torch.stack([hits, refusals])
-        return (right / (right + alarms + misses)).nanmean(0)
+    def macro_f1(self, threshold: Any) -> Any:
+        """Over the answers that are true somewhere or are given."""
+        hits, alarms, misses, refusals = self.counts(threshold)
+        of_yes, of_no = 2 * hits + alarms + misses, 2 * refusals + alarms + misses
+        return _share(_share(2 * hits, of_yes) + _share(2 * refusals, of_no), np.sign(of_yes) + np.sign(of_no))
 
     def auroc(self) -> float:
         """How often a positive row outranks a negative one."""
         if not len(self.no) or not len(self.yes):
             return 0.5
-        return float(sum(self.no.searchsorted(self.yes, side).mean() for side in ("left", "right")) / 2 / len(self.no))
+        below = self.no.searchsorted(self.yes, "left") + self.no.searchsorted(self.yes, "right")
+        return float(below.mean() / 2 / len(self.no))
 
     def average_precision(self) -> float:
         """The mean, over the positive rows, of the precision when each is just taken in."""
         hits, alarms = (len(each) - each.searchsorted(self.yes) for each in (self.yes, self.no))
         return float((hits / (hits + alarms)).mean()) if len(self.yes) else 0.0
 
-    def best(self, score: Callable[[Tensor], Tensor]) -> float:
+    def best(self, score: Score) -> float:
         """Halfway between two probabilities. Of equally good thresholds, it is the nearest to the usual one."""
-        values = torch.cat([torch.tensor([0.0, 1.0]), *map(torch.from_numpy, (self.yes, self.no))]).unique()
-        thresholds = torch.cat([values.new_tensor([USUAL]), (values[1:] + values[:-1]) / 2])
-        scores = score(thresholds)
-        return float(thresholds[(thresholds - USUAL).abs().masked_fill(scores < scores.max(), 1).argmin()])
+        values = np.unique(np.concatenate([[0.0, 1.0], self.yes, self.no]))
+        thresholds = np.append((values[1:] + values[:-1]) / 2, USUAL)
+        best = thresholds[(scores := score(thresholds)) == scores.max()]
+        return float(best[np.abs(best - USUAL).argmin()])
 
 
-def all_right(probabilities: Tensor, true: Tensor) -> Callable[[Tensor], Tensor]:
-    """The share of rows with every label right, by threshold. Each row is right along one stretch of them."""
-    starts = probabilities.masked_fill(true, -1).amax(1).double()
-    stops = probabilities.masked_fill(~true, 2).amin(1).double().maximum(starts)
-    edges = [each.sort().values.numpy() for each in (starts, stops)]
-    return lambda thresholds: (_not_above(edges[0], thresholds) - _not_above(edges[1], thresholds)) / len(true)
+def all_right(probabilities: np.ndarray, true: np.ndarray) -> Score:
+    """The share of rows with every label right. Each row is right along one stretch of thresholds."""
+    starts = np.where(true, -1, probabilities).max(1)
+    starts, stops = np.sort(starts), np.sort(np.maximum(np.where(true, probabilities, 2).min(1), starts))
+    return lambda at: (starts.searchsorted(at, "right") - stops.searchsorted(at, "right")) / len(true)
 
 
-def _not_above(ordered: np.ndarray, thresholds: Tensor) -> Tensor:
-    return torch.as_tensor(ordered.searchsorted(thresholds.numpy(), "right")).double()
+def _share(part: Any, whole: Any) -> Any:
+    return part / (whole + (whole == 0))

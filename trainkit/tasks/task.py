@@ -1,7 +1,7 @@
 """A model with its preprocessing and its loss: raw rows in; a loss, scores or answers out."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
@@ -18,7 +18,7 @@ from trainkit.data.nested import moved
 from trainkit.errors import Mistake
 from trainkit.tasks.findings import Findings
 from trainkit.tasks.outputs import Forward, broadcasts, called, ends_in_sigmoid
-from trainkit.tasks.ranking import USUAL, Ranking
+from trainkit.tasks.ranking import USUAL, Ranking, Score
 from trainkit.tasks.tally import Tally, is_binary
 
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
@@ -228,12 +228,10 @@ class Task(nn.Module):
         self.tuned_for = threshold if isinstance(threshold, str) else None
         self.threshold = self.threshold if isinstance(threshold, str) else threshold
 
-    def at_threshold(
-        self, tally: Tally, ranking: Ranking, scores: Mapping[str, Callable[[Tensor], Tensor]]
-    ) -> dict[str, float]:
+    def at_threshold(self, tally: Tally, ranking: Ranking, scores: Mapping[str, Score]) -> dict[str, float]:
         """At the run's; or at the best one for these rows, which is then reported with them."""
         threshold = ranking.best(scores[self.tuned_for or ""]) if tally.tunes else self.threshold
-        found = {name: float(score(torch.tensor(threshold, dtype=torch.float64))) for name, score in scores.items()}
+        found = {name: float(score(threshold)) for name, score in scores.items()}
         return found | ({"threshold": threshold} if tally.tunes else {})
 
     def decide(self, answers: Tensor) -> Tensor:

@@ -97,7 +97,10 @@ class Board(Logger):
             values = parameter.detach().flatten()
             sample = values[:: max(1, len(values) // 20_000)].cpu().numpy().astype(np.float64)
             if len(sample) and np.isfinite(sample).all():
-                self.experiment.add_histogram(f"weights/{name}", sample, step, bins=32)
+                # `add_histogram` calls BLAS, whose threads then spin for a tenth of a second on the cores that train.
+                counts, edges = np.histogram(sample, 32)
+                sums = sample.min(), sample.max(), len(sample), sample.sum(), np.square(sample).sum()
+                self.experiment.add_histogram_raw(f"weights/{name}", *sums, edges.tolist(), [0, *counts.tolist()], step)
 
     def log_model(self, model: nn.Module, x: Tensor) -> str | None:
         """Adds the model's graph, or returns why that cannot be done."""

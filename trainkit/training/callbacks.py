@@ -50,7 +50,7 @@ class Saver(pl.Callback):
 class Judge(Checkpoint):
     """Ends each epoch, and the run once patience or a sweep says so. As a Checkpoint, it is called after the module."""
 
-    def __init__(self, state: State, reporter: Reporter, prune: Callable[[int, float], bool]) -> None:
+    def __init__(self, state: State, reporter: Reporter, prune: Callable[[int, int, float], bool]) -> None:
         self.state, self.reporter, self.prune = state, reporter, prune
 
     def on_train_epoch_start(self, *_: Any) -> None:
@@ -74,7 +74,7 @@ class Judge(Checkpoint):
         self.reporter.epoch(progress, self.state.shown())
         waited = progress.epoch - max(progress.best_epoch, progress.patience_from)
         if progress.epoch < recipe.epochs and recipe.monitor.name in progress.best:
-            progress.pruned = self.prune(progress.epoch, progress.best[recipe.monitor.name])
+            progress.pruned = self.prune(progress.epoch, recipe.epochs, progress.best[recipe.monitor.name])
             if progress.pruned or (recipe.patience is not None and waited >= recipe.patience):
                 trainer.should_stop = True
 

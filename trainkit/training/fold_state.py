@@ -60,7 +60,9 @@ class FoldState(Learning):
         return {name: mean[name] for name in scores[0] if name in mean}
 
     def end_epoch(self) -> None:
-        for member in self.members:
+        for number, member in enumerate(self.members):
+            if number:  # the first one's rows are counted step by step
+                self.progress.samples += sum(member.engine.work.batches.step_rows[: member.progress.position])
             member.end_epoch()
             member.progress.next_epoch()
 
