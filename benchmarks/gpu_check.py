@@ -25,7 +25,7 @@ HERE = Path(__file__).parent.absolute()
 WORK = {
     "LeNet": (["data=arrays", "data.path=images.npz", "model=lenet"], 32_000, 8, 4),
     "SLNN": (["data=arrays", "data.path=vectors.npz", "model=slnn"], 32_000, 10, 4),
-    "The table model": (["data=table", "data.path=table.csv", "data.target=label"], 32_000, 8, 1),
+    "The table model": (["data=table", "data.path=table.csv", "data.target=label", "folds=1"], 32_000, 8, 1),
     "resnet": (["data=arrays", "data.path=images.npz", "model=resnet"], 32_000, 2, 1),
 }
 REHEARSAL = 50  # a CPU gets this many times fewer rows

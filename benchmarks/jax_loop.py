@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from rivals import scaled, score
 
+from trainkit.models.table import GATE_SPEED, RAMP_HEIGHT
+
 VARIANTS = {
     "plain": "",
     "Eigen": "--xla_cpu_experimental_ynn_fusion_type=",  # in place of YNNPACK's products
@@ -29,15 +31,14 @@ def translated(model, jax):
     }
     activation = jnp.tanh if type(model).__name__ == "SLNN" else jax.nn.relu
     if hasattr(embedding, "gate"):
-        weights["gate"] = jnp.array(embedding.gate.data.numpy())
+        weights |= {name: jnp.array(getattr(embedding, name).data.numpy()) for name in ("gate", "mix")}
 
     def forward(weights, x):
         if "gate" in weights:
-            gate, count = weights["gate"] * 20, embedding.numbers
-            steps = (
-                jnp.tanh(x[:, :count, None] * embedding.slope.numpy() + embedding.shift.numpy()) * gate[:count, None]
-            )
-            x = jnp.concatenate([x * gate, steps.reshape(len(x), -1)], 1)
+            count = embedding.numbers
+            ramps = x[:, :count, None] * embedding.slope.numpy() + embedding.shift.numpy()
+            mixed = jnp.einsum("nir,ifr->nif", ramps.clip(-RAMP_HEIGHT, RAMP_HEIGHT), weights["mix"])
+            x = jnp.concatenate([mixed.reshape(len(x), -1), x[:, count:]], 1) * (weights["gate"] * GATE_SPEED)
         for weight, bias in weights["layers"][:-1]:
             x = activation(x @ weight + bias)
         return x @ weights["layers"][-1][0] + weights["layers"][-1][1]

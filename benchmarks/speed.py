@@ -26,6 +26,7 @@ from trainkit.processes import usable_cores
 
 EVERY_RIVAL = ["tuned", "plain", "tutorial", "lightning"]
 SAME = ["optim.lr=0.001", "schedule=constant", "batch_size=64"]
+ONE_TABLE_MODEL = ["folds=1", "model.dropout=0"]  # as the rivals train it
 
 
 def sequential(*convs: tuple[int, int, int], head: tuple[int, ...] = ()) -> list[str]:
@@ -65,7 +66,7 @@ def workloads(fashion: list[str]) -> dict[str, tuple[list[str], list[str], dict[
             {},
         ),
         "table": (
-            ["data=table", "data.path=table.csv", "data.target=label", *SAME, "epochs=20"],
+            ["data=table", "data.path=table.csv", "data.target=label", *ONE_TABLE_MODEL, *SAME, "epochs=20"],
             ["jax", *EVERY_RIVAL],
             {},
         ),

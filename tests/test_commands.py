@@ -24,7 +24,7 @@ def test_every_printed_command_works_when_pasted_back(cli):
     customers().to_csv("my table (1).csv", index=False)
     err = cli("data=table", "data.path=my table (1).csv", "data.target=churn", "epochs=1", "out=my runs/it's")[2]
     offered = pasted(err)
-    assert [words[0] for words in offered] == ["board", "evaluate", "predict", "export"]
+    assert [words[0] for words in offered] == ["board", "evaluate", "explain", "predict", "export"]
     assert Path(offered[0][1]).is_dir() and [cli(*words)[0] for words in offered[1:]] == [0] * 3
     assert len(Path("my runs/it's/predictions.csv").read_text().splitlines()) == 301
 
@@ -44,9 +44,10 @@ def test_runs_shows_what_differs(cli):
     write("outputs/broken/run.json", "{")
     _, out, err = cli("runs")
     header, _, row = (line.split() for line in out.splitlines())
-    assert header == ["run", "status", "epoch", "optim.lr", "train/loss", "val/accuracy", "val/loss", "test/accuracy"]
+    scores = ["train/loss", "val/accuracy", "val/f1", "val/loss", "test/accuracy", "test/f1"]
+    assert header == ["run", "status", "epoch", "optim.lr", *scores]
     assert row[:4] == ["outputs/0.02", "finished", "2", "0.02"] and "broken" in err
-    assert float(row[-1]) == pytest.approx(last.metrics["test/accuracy"], abs=1e-4)
+    assert float(row[-2]) == pytest.approx(last.metrics["test/accuracy"], abs=1e-4)
 
 
 def test_a_wrong_command_line_is_a_short_mistake(cli):

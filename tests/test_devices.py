@@ -67,7 +67,7 @@ class Elsewhere(TorchDispatchMode):
 def test_every_model_and_kind_of_data_keeps_its_step_on_the_device(monkeypatch, data, overrides):
     write("own.py", OWN)
     monkeypatch.setattr(devices, "choose", lambda *arguments: META)
-    config = compose([f"data={data}", *DATA[data]()[0], "fast=false", *overrides.split()])
+    config = compose([f"data={data}", *DATA[data]()[0], "fast=false", "folds=1", *overrides.split()])
     with UserCode(config).importable(), Elsewhere() as device:
         recipe = build(config)
         for room in (0, 1 << 30):  # the data on the CPU, then on the device

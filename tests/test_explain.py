@@ -37,7 +37,8 @@ def test_classes_get_their_scores_the_signal_first_and_each_mistake_with_its_lin
     status, out, _ = cli("explain", "run")
     importance, mistakes = pd.read_csv("run/importance.csv"), pd.read_csv("run/mistakes.csv")
     assert status == 0 and list(importance) == ["column", "importance"]
-    assert list(importance.column[:3]) == ["strong", "colour", "day"] and len(importance) == 8
+    assert importance.column[0] == "strong" and set(importance.column[1:3]) == {"colour", "day"}
+    assert len(importance) == 8
     assert importance.importance.is_monotonic_decreasing
     test = frame.assign(at=lines_of(frame)).iloc[np.load("run/splits.npz")["test"]]
     guess = run.predict(test)

@@ -109,9 +109,9 @@ def test_each_member_is_a_plain_loop_on_its_own_rows_with_its_own_scaling_and_be
             fold = fold.astype(int)
             seen.append((F.mse_loss(model(x[fold]), y[fold]).item(), epoch + 1, copy.deepcopy(model.state_dict())))
         _, epoch, best = min(seen)
-        assert run.metrics["best_epochs"][number] == epoch
+        assert run.metrics[f"best_epoch_{number}"] == epoch
         torch.testing.assert_close(run.model.members[number].state_dict(), best, rtol=1e-5, atol=1e-6)
-    assert len(set(run.metrics["best_epochs"])) > 1
+    assert len({run.metrics[f"best_epoch_{number}"] for number in range(4)}) > 1
     np.testing.assert_allclose(run.model(x).detach()[:, 0], run.predict(frame), rtol=1e-9)
 
 
@@ -135,7 +135,7 @@ def test_a_stop_before_the_first_step_and_patience():
     checkpoints.save(Path("first.ckpt"), state_of(recipe, None).last_checkpoint())
     assert state_of(recipe, checkpoints.load(Path("first.ckpt"))).best is None
     found = train(*CHURN, "folds=3", "epochs=300", "patience=3", "optim.lr=0.1", "schedule=constant").metrics
-    assert found["epoch"] == max(found["best_epochs"]) + 3 < 300
+    assert found["epoch"] == max(found[f"best_epoch_{number}"] for number in range(3)) + 3 < 300
 
 
 def test_groups_and_copies_stay_in_one_fold(frame):
@@ -243,7 +243,7 @@ def test_any_built_in_task_averages_its_answers_and_exports_them(job, frame):
         np.testing.assert_allclose(exported(raw).detach(), wanted, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("job", ["unet data.count=40 data.side=8", "two_inputs data.count=200"])
+@pytest.mark.parametrize("job", ["unet data.count=40 data.side=16", "two_inputs data.count=200"])
 def test_a_dataset_of_masks_or_of_pairs_has_folds_too(job):
     shutil.copytree(REPO / "examples", ".", dirs_exist_ok=True)
     run = assert_resumes(3, *f"experiment={job}".split(), "epochs=2", "folds=2")

@@ -29,6 +29,10 @@ def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
+def as_then(values):
+    return {key: value for key, value in values.items() if not key.endswith(("precision", "recall"))}
+
+
 def close(values):
     """Another processor rounds differently, and so breaks AUROC's ties differently."""
     return {
@@ -43,7 +47,7 @@ def test_it_predicts_evaluates_and_exports_as_it_did_and_is_left_as_it_was(expec
     before, was, run = contents(name), expected[name], trainkit.load(name)
     found = run.probabilities(was["data"]) if run.classes else run.predict(was["data"])
     np.testing.assert_allclose(found, was["predict"], rtol=1e-4, atol=1e-5)
-    assert run.evaluate(None, f"data.path={was['data']}") == close(was["evaluate"])
+    assert as_then(run.evaluate(None, f"data.path={was['data']}")) == close(was["evaluate"])
     raw = torch.ones(2, *run.preprocess.field.raw_shape, dtype=run.preprocess.center.dtype)
     exported = torch.export.load(run.export("model.pt2")).module()(raw).detach()
     np.testing.assert_allclose(exported, was["export"], rtol=1e-4, atol=1e-5)
@@ -54,7 +58,7 @@ def test_it_predicts_evaluates_and_exports_as_it_did_and_is_left_as_it_was(expec
 def test_it_resumes_as_it_would_have_and_is_then_of_format_2(expected, name):
     was, longer = expected[name], ["epochs=3"] * (name != "interrupted")
     trainkit.resume(name, f"data.path={was['data']}", *longer, quiet=True)
-    assert metrics(name) == close(was["resumed"]["metrics"])
+    assert as_then(metrics(name)) == close(was["resumed"]["metrics"])
     for key, value in weights(name).items():
         np.testing.assert_allclose(value, was["resumed"]["weights"][key], rtol=1e-3, atol=1e-5)
     assert json.loads(Path(name, "run.json").read_text())["format"] == 2
@@ -78,7 +82,7 @@ def test_a_kill_while_it_is_upgraded_loses_nothing(expected, monkeypatch):
         patch.setattr(Folder, "write_record", lambda *arguments: 1 / 0)
         trainkit.resume("table", "data.path=mixed.csv", "epochs=3", quiet=True)
     trainkit.resume("table", quiet=True)
-    assert metrics("table") == close(expected["table"]["resumed"]["metrics"])
+    assert as_then(metrics("table")) == close(expected["table"]["resumed"]["metrics"])
 
 
 def test_a_sweeps_new_trials_have_the_rows_and_the_monitor_of_its_old_ones(expected):
@@ -108,7 +112,7 @@ def test_a_stored_config_takes_no_new_default(cli, arguments):
 )
 def test_a_repeat_on_the_same_data_gives_the_same_scores(cli, expected, name, arguments):
     assert cli(*arguments, f"data.path={expected[name]['data']}", "device=cpu", "out=again")[0] == 0
-    assert metrics("again") == close(trainkit.load(name).metrics)
+    assert as_then(metrics("again")) == close(trainkit.load(name).metrics)
 
 
 def test_a_file_that_was_misread_is_refused_with_that_reason_and_the_run_still_predicts(cli, expected):
@@ -123,12 +127,16 @@ def test_its_code_still_needs_trust_from_anyone_else(cli, monkeypatch):
     assert "--trust" in cli("predict", "own", "arrays.npz")[2]
 
 
-def test_format_2_keeps_each_splits_rows_and_goes_by_them(monkeypatch):
+@pytest.mark.parametrize("folds", [1, 3])
+def test_format_2_keeps_each_splits_rows_and_goes_by_them(folds, monkeypatch):
     frame = customers().assign(churn=lambda f: f.churn.mask(f.index % 9 == 0))
     frame.to_csv("t.csv", index=False)
-    stop_at(9, train, "data=table", "data.path=t.csv", "data.target=churn", "epochs=2", "out=run")
+    stop_at(9, train, "data=table", "data.path=t.csv", "data.target=churn", "epochs=2", f"folds={folds}", "out=run")
     rows, stored = dict(np.load("run/splits.npz")), Path("run/splits.npz").read_bytes()
-    assert sorted(np.concatenate(list(rows.values()))) == frame.dropna().index.tolist()
+    assert (
+        sorted(np.concatenate([rows[name] for name in rows if name != "train" or folds == 1]))
+        == frame.dropna().index.tolist()
+    )
     Path("run/splits.npz").write_bytes(stored[:200])
     run = trainkit.resume("run", quiet=True)
     np.testing.assert_equal(kept.rows(run._folder), rows)

@@ -279,7 +279,10 @@ def test_metrics_agree_with_scikit_learn(classes, seed):
     expected = {"s/loss": sk.log_loss(y, p, labels=range(classes)), "s/accuracy": sk.accuracy_score(y, p.argmax(1))}
     expected["s/log_loss"] = expected["s/loss"]
     expected["s/f1"] = sk.f1_score(y, p.argmax(1), average="macro")
-    expected |= {"s/auroc": sk.roc_auc_score(y, p[:, 1])} if classes == 2 else {}
+    if classes == 2:
+        expected |= {"s/auroc": sk.roc_auc_score(y, p[:, 1]), "s/precision": sk.precision_score(y, p.argmax(1))}
+        expected |= {"s/recall": sk.recall_score(y, p.argmax(1))}
+        expected |= {"s/average_precision": sk.average_precision_score(y, p[:, 1])}
     expected |= {"s/top5": sk.top_k_accuracy_score(y, p, k=5, labels=range(classes))} if classes > 5 else {}
     assert found == pytest.approx(expected, rel=1e-5)
 

@@ -26,3 +26,4 @@ data:
 epochs: 60
 batch_size: auto
 _adam_lr: 0.002
+_mlp_lr: 0.005     # in its place, for the table model

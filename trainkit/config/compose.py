@@ -33,11 +33,12 @@ from trainkit.config.sources import (
     ExperimentSource,
     YamlSource,
     default_choices,
+    option_of,
     provider,
     root_values,
     shipped,
 )
-from trainkit.config.tree import COMPONENTS, GROUPS, MAY_BE_LEFT_OUT, Config, Values, flatten
+from trainkit.config.tree import COMPONENTS, GROUPS, MAY_BE_LEFT_OUT, Config, Values, flatten, without
 from trainkit.config.validate import validate
 from trainkit.errors import Mistake, Problems, import_extra, suggest
 from trainkit.files import shown
@@ -265,10 +266,16 @@ def referred_to(raw: Values) -> set[str]:
 def resolve(values: Values) -> Values:
     """With every ${interpolation} filled in."""
     setup_globals()
+    model = values["model"] if isinstance(values.get("model"), dict) else {}
+    if (
+        "_mlp_lr" in values
+        and option_of("model", model.get("_target_")) in ("mlp", "auto")
+        and model.get("features", 1)
+    ):
+        values = values | {"_adam_lr": values["_mlp_lr"]}
     with _hydra():
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
-    resolved.pop("_adam_lr", None)
-    return resolved
+    return without(resolved, "_adam_lr", "_mlp_lr")
 
 
 def _related(key: str, name: str) -> bool:

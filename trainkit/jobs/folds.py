@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from trainkit import devices
-from trainkit.config import stored
 from trainkit.config.sources import root_values
 from trainkit.config.tree import Config
 from trainkit.config.validate import AUTO
@@ -59,8 +58,6 @@ def _take_over(config: Config) -> None:
             f"Set folds={count}, or folds=1 to start from the first."
         )
     data |= {key: theirs["data"][key] for key in SPLIT_KEYS if data[key] == root_values()["data"][key]}
-    if not config.data_of:
-        config.data_of, config.repeats = stored.with_the_same_data(source.path, config), True
 
 
 def after_loading(config: Config, data: Data) -> None:

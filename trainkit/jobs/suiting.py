@@ -14,7 +14,7 @@ from trainkit.config.validate import AUTO, validate
 from trainkit.data.augment import Augment
 from trainkit.data.dataset import Data
 from trainkit.data.description import PROBABILITIES, Description
-from trainkit.data.fields import Columns, Quantity
+from trainkit.data.fields import Columns, Quantity, Target
 from trainkit.data.nested import moved
 from trainkit.errors import Mistake, Problems
 from trainkit.jobs.parts import label
@@ -71,9 +71,13 @@ def auto_batch_size(config: Config, rows: int) -> int:
     return min(max(1 << wanted.bit_length() >> 1, 32), 1024)
 
 
-def suit_epochs(config: Config, rows: int) -> None:
-    """The table model needs fewer passes over a large table."""
-    if is_the_table_model(config) and "epochs" not in config.chosen() and rows > ROWS_FOR_ALL_EPOCHS:
+def suit_the_table_model(config: Config, target: Target, rows: int) -> None:
+    """It needs fewer passes over a large table. Dropout would blur a quantity that its inputs give closely."""
+    if not is_the_table_model(config):
+        return
+    if config["model"].get("dropout") is None and isinstance(target, Quantity):
+        config.values["model"] = config["model"] | {"dropout": 0.0}
+    if "epochs" not in config.chosen() and rows > ROWS_FOR_ALL_EPOCHS:
         config.values["epochs"] = math.ceil(config["epochs"] * (ROWS_FOR_ALL_EPOCHS / rows) ** 0.3)
 
 

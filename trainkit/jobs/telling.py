@@ -116,7 +116,7 @@ def results(folder: RunFolder, quiet: bool) -> None:
     metrics = folder.metrics
     rate = metrics.get(console.SPEED, 0)  # a callback may stop a run before its first step
     kept = "best epoch" if folder.record.get("monitor") else "kept epoch"
-    first, last = min(epochs := metrics.get("best_epochs", [metrics["best_epoch"]])), max(epochs)
+    first, last = min(v for name, v in metrics.items() if name.startswith("best_epoch")), metrics["best_epoch"]
     kept += f" {last:,}" if first == last else f"s {first:,} to {last:,}"
     console.say(f"\n{kept} of {metrics['epoch']:,}; {rate:,.0f} samples/s")
     for profile in folder.path.glob("fit-profile*.txt"):

@@ -13,9 +13,10 @@ from torch.overrides import wrap_torch_function
 MOST_RAMPS, MOST_FEATURES = 4096, 1024  # over all numbers, so that a very wide table gets fewer for each
 NARROWEST = 0.02
 MIX_START = 0.3  # a feature's spread
-# The mix and the gates act on values so many times as large, and so learn that much faster than the layers.
-RAMP_HEIGHT, GATE_SPEED = 6.0, 24.0
-VECTOR, HALF_TRUSTED = 8, 20  # a level with so many rows has half of a common one's say
+# The mix and the gates act on values so many times as large, and so learn faster than the layers. Much more,
+# and SGD would diverge.
+RAMP_HEIGHT, GATE_SPEED = 2.0, 3.0
+VECTOR, HALF_TRUSTED = 8, 50  # a level with so many rows has half of a common one's say
 
 
 @wrap_torch_function(lambda x, *_: (x,))

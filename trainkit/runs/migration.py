@@ -33,6 +33,8 @@ def config(values: Values, folder: Folder) -> Values:
         target = str(data.get("_target_", "trainkit."))
         new = NEW_DATA_KEYS.get(target, {} if target.startswith("trainkit.") else {"scale_target": True})
         values = values | {"data": data | {key: value for key, value in new.items() if key not in data}}
+    if isinstance(model := values.get("model"), dict) and model.get("_target_") == "trainkit.models.MLP":
+        values = values | {"model": model | {"features": None}}
     if values.get("folds", "auto") == "auto" and "epochs" in values:
         values = values | {"folds": 1}
     if "monitor" in values and values["monitor"] is None:

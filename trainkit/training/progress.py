@@ -69,7 +69,7 @@ class Progress:
     def metrics(self) -> dict[str, Any]:
         """What metrics.json holds, apart from the status and the test scores."""
         metrics: dict[str, Any] = {"epoch": self.epoch, "step": self.step, "best_epoch": self.best_epoch or None}
-        metrics |= {"best_epochs": self.best_epochs} if self.best_epochs else {}
+        metrics |= {f"best_epoch_{member}": epoch for member, epoch in enumerate(self.best_epochs)}
         last = {name: value for name, value in self.latest.items() if not is_validation(name)}
         speed = {"train/samples_per_second": self.samples / self.seconds} if self.seconds else {}
         return metrics | last | self.best | speed
