@@ -25,7 +25,7 @@ def test_every_printed_command_works_when_pasted_back(cli):
     err = cli("data=table", "data.path=my table (1).csv", "data.target=churn", "epochs=1", "out=my runs/it's")[2]
     offered = pasted(err)
     assert [words[0] for words in offered] == ["board", "evaluate", "explain", "predict", "export"]
-    assert Path(offered[0][1]).is_dir() and [cli(*words)[0] for words in offered[1:]] == [0] * 3
+    assert Path(offered[0][1]).is_dir() and [cli(*words)[0] for words in offered[1:]] == [0] * 4
     assert len(Path("my runs/it's/predictions.csv").read_text().splitlines()) == 301
 
 

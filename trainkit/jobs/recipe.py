@@ -87,7 +87,7 @@ def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.devi
     chose_loss = bool(data.splits) and suiting.follow_the_data(config, data.description)
     data, sizes = suiting.suit_fields(config, data), {"full": rows, AUTO: suiting.auto_batch_size(config, rows)}
     batch_size = min(sizes.get(batch_size, batch_size) or 1, rows)
-    suiting.suit_the_table_model(config, data.description.target, rows)
+    suiting.suit_the_table_model(config, data.description.target, rows, batch_size)
     problems += suiting.check_augment(augment := Augment(**config["data"]["augment"]), data)
 
     # Lightning's seed_everything(seed) gives a user's own module just these generators.

@@ -22,6 +22,7 @@ from trainkit.jobs.signatures import check_signatures
 from trainkit.tasks import Task, probe
 
 ROWS_FOR_ALL_EPOCHS = 4000
+AVERAGED = 0.1  # about this share of a run's steps count in the table model's weights
 
 
 def follow_the_data(config: Config, description: Description) -> bool:
@@ -71,14 +72,20 @@ def auto_batch_size(config: Config, rows: int) -> int:
     return min(max(1 << wanted.bit_length() >> 1, 32), 1024)
 
 
-def suit_the_table_model(config: Config, target: Target, rows: int) -> None:
-    """It needs fewer passes over a large table. Dropout would blur a quantity that its inputs give closely."""
+def suit_the_table_model(config: Config, target: Target, rows: int, batch_size: int) -> None:
+    """It needs fewer passes over a large table. Dropout would blur a quantity that its inputs give closely.
+
+    Its best epoch often comes while the rate is high, and an average of the weights is then much steadier.
+    """
     if not is_the_table_model(config):
         return
     if config["model"].get("dropout") is None and isinstance(target, Quantity):
         config.values["model"] = config["model"] | {"dropout": 0.0}
     if "epochs" not in config.chosen() and rows > ROWS_FOR_ALL_EPOCHS:
         config.values["epochs"] = math.ceil(config["epochs"] * (ROWS_FOR_ALL_EPOCHS / rows) ** 0.3)
+    steps = config["epochs"] * rows / batch_size / config["accumulate"]
+    if "ema" not in config.chosen() and AVERAGED * steps > 2:
+        config.values["ema"] = round(1 - 1 / (AVERAGED * steps), 6)
 
 
 def check_augment(augment: Augment, data: Data) -> list[str]:
