@@ -92,7 +92,7 @@ def test_with_no_test_split_evaluate_is_out_of_fold_too():
 def test_each_member_is_a_plain_loop_on_its_own_rows_with_its_own_scaling_and_best_epoch(fast, frame):
     # 195 rows in four folds: one member has 147 to train on, and so one step more than the others.
     job = *SPEND, "folds=4", "batch_size=73", "data.test_size=0.152", "model.dropout=0", "precision=64", f"fast={fast}"
-    job += "optim=adam", "optim.lr=0.03", "schedule=constant", "epochs=14"
+    job += "ema=null", "optim=adam", "optim.lr=0.03", "schedule=constant", "epochs=14"
     run, members = train(*job), build(compose([*job, "device=cpu"])).members
     assert [len(member.batches().steps) for member in members] == [3, 2, 2, 2]
     for number, (member, fold) in enumerate(zip(members, folds_of(run))):
@@ -178,17 +178,39 @@ def test_auto_is_one_model_unless_it_is_the_usual_table_run():
     assert "a compute_loss" in refused(*table, "folds=3", "compute_loss._target_=own.loss")
 
 
-def test_init_takes_over_the_folds_and_starts_each_member_from_its_namesake():
+def test_init_takes_over_the_folds_and_starts_each_member_from_its_namesake(frame):
     source = train(*CHURN, "folds=3", "data.split_seed=5")
-    still = "optim.lr=1e-12", "epochs=1", f"init={source.path}"
-    run = train(*CHURN, *still)
-    np.testing.assert_equal(rows_of(run), rows_of(source))
+    before, still = rows_of(source), ("optim.lr=1e-12", "epochs=1", f"init={source.path}")
+    run = train(*CHURN, *still, "data.split_seed=6")
+    np.testing.assert_equal(rows_of(run), before)
     torch.testing.assert_close(weights(run), weights(source, "best"))
     one = train(*CHURN, *still, "folds=1")
     torch.testing.assert_close(weights(one), source.model.members[0].state_dict())
-    assert "from its first member, so val/ scores are too good" in (one.path / "train.log").read_text()
+    assert np.array_equal(rows_of(one)["val"], before["fold_0"])
     assert train(*CHURN, f"init={one.path}").config["folds"] == 1
+
+    pd.concat([frame, customers(40, seed=1)]).to_csv("t.csv", index=False)
+    grown = rows_of(train(*CHURN, *still))
+    np.testing.assert_equal({name: rows[rows < 230] for name, rows in grown.items()}, before)
+    assert sorted(np.concatenate([rows for name, rows in grown.items() if name != "train"])) == list(range(270))
+    assert "too good" not in trainkit.check(*CHURN, *still)
+    frame[::-1].to_csv("t.csv", index=False)
+    assert "scores are too good" in trainkit.check(*CHURN, *still)
     assert "has 3 members" in refused_anew_keeping(source, *CHURN, "folds=2")
+
+
+def test_a_large_category_is_learned_and_init_keeps_its_vectors_by_label():
+    random = np.random.default_rng(0)
+    shops = random.integers(0, 500, 4000)
+    effect, x = random.normal(size=500), random.normal(size=4000)
+    frame = pd.DataFrame({"x": x, "shop": [f"s{shop}" for shop in shops], "y": effect[shops] + x})
+    frame[:3000].to_csv("t.csv", index=False)
+    job = *TABLE[:2], "data.target=y", "folds=1", "model.hidden=[32]"
+    run = train(*job, "epochs=25")
+    assert run.metrics["test/rmse"] < 0.3  # with its 200 most common values, 0.65
+    assert np.abs(run.predict(frame[:200].assign(shop="new")) - x[:200]).mean() < 0.3
+    frame.to_csv("t.csv", index=False)
+    assert train(*job, "epochs=1", "optim.lr=1e-9", f"init={run.path}").metrics["test/rmse"] < 0.35
 
 
 def refused_anew_keeping(source, *job):
@@ -246,7 +268,7 @@ def test_any_built_in_task_averages_its_answers_and_exports_them(job, frame):
 @pytest.mark.parametrize("job", ["unet data.count=40 data.side=16", "two_inputs data.count=200"])
 def test_a_dataset_of_masks_or_of_pairs_has_folds_too(job):
     shutil.copytree(REPO / "examples", ".", dirs_exist_ok=True)
-    run = assert_resumes(3, *f"experiment={job}".split(), "epochs=2", "folds=2")
+    run = assert_resumes(1, *f"experiment={job}".split(), "epochs=2", "folds=2")
     assert run.evaluate()["test/loss"] == run.metrics["test/loss"]
     assert len(json.loads((run.path / "data.json").read_text())["members"]) == 2
     assert 0 < run.metrics["val_std/loss"] < run.metrics["val/loss"]

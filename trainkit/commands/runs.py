@@ -11,6 +11,7 @@ from trainkit.runs import migration
 from trainkit.runs.folder import OUTPUTS, RunFolder, find_runs
 
 MOST_SETTINGS = 8
+FOLLOW_FROM_THE_DATA = ("ema", "monitor", "batch_size", "epochs", "model.dropout")  # so they give way to others
 SCORES = ("accuracy", "f1", "auroc", "iou", "r2", "loss")
 
 
@@ -34,6 +35,8 @@ def main(arguments: list[str]) -> None:
     wanted = {name for run, _, metrics in runs for name in [*worth_showing(metrics), run.record.get("monitor")] if name}
     usual = [f"{split}/{name}" for split in ("train", "val", "test") for name in SCORES]
     scores = [*(name for name in usual if name in wanted), *sorted(wanted - set(usual))]
+    keys.sort(key=lambda key: key in FOLLOW_FROM_THE_DATA and len(keys) > MOST_SETTINGS)
+    keys.sort(key=lambda key: key not in (*COMPONENTS, "data.path", "data.target"))
     shown_keys = keys[:MOST_SETTINGS]
     rows = [
         [

@@ -62,7 +62,9 @@ def without(node: Values, *keys: str) -> Values:
 
 def data_key(config: Config) -> str:
     """The same for configs that read the same rows into the same splits."""
-    return json.dumps([without(config["data"], "augment", "scale_target"), config["folds"]], sort_keys=True)
+    return json.dumps(
+        [without(config["data"], "augment", "scale_target"), config["folds"], config["init"]], sort_keys=True
+    )
 
 
 def flatten(values: Values, prefix: str = "") -> Values:

@@ -30,7 +30,9 @@ def cut(description: Description, given: dict[str, Arrays], splitter: Splitter) 
     if splitter.kept:
         return splitter.kept.cut(len(y), held_out), []
     found = copies.of_arrays(x, y, description.inputs.IS_IMAGE) if held_out else None
-    return splitter.at_random(len(y), held_out, description.target.strata(y), found)
+    rows, notes = splitter.at_random(len(y), held_out, description.target.strata(y), found)
+    rows, more = splitter.as_inherited(rows, y)
+    return rows, notes + more
 
 
 def scaled(name: str, description: Description, given: dict[str, Arrays], rows: Rows, notes: list[str]) -> Data:

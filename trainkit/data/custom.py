@@ -57,6 +57,7 @@ def from_dataset(
         cut = splitter.kept.cut(count, held_out)
     else:
         cut = splitter.split(count, held_out, target.strata(ys["train"]) if ys else None)
+    cut, notes = splitter.as_inherited(cut, ys["train"]) if ys and not splitter.kept else (cut, [])
     if ys:
         target.fit(ys["train"], cut["train"])
     if stacked and inputs.raw_dtype == "uint8":  # raw pixels. Anything else is taken as the Dataset has prepared it.
@@ -76,7 +77,7 @@ def from_dataset(
     lengths = [] if ys else [len(dataset) for dataset in datasets.values()]
     content = fingerprint(target.classes, *seen, *lengths, *ys.values(), *cut.values())
     data = Data(name, Description("custom", inputs, target), splits, content)
-    return replace(data, report=data.summary("y", inferred))
+    return replace(data, report=[*notes, *data.summary("y", inferred)])
 
 
 def _datasets(name: str, found: Any) -> dict[str, Any]:

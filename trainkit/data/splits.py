@@ -1,11 +1,13 @@
 """Which rows train, validate and test."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from trainkit.data import folds
 from trainkit.data.description import Description
+from trainkit.data.rows import fingerprint
 from trainkit.errors import Mistake, counted
 
 # What people call their own splits.
@@ -14,6 +16,7 @@ SPLIT_NAMES |= dict.fromkeys(["val", "valid", "validation"], "val")
 SMALL_DATA = 1000  # below this many rows, 10% is too few to tell one epoch from another
 ALWAYS_TOGETHER = 4  # copies, however small the data
 DRAWS, CLOSE_ENOUGH = 30, 0.02  # tries at a split with copies, and the share of its rows that may be of the wrong class
+INHERITED = "the rows of the run in init= keep their splits and folds"
 Rows = dict[str, np.ndarray]  # row numbers, by split. With folds, those stand in for val, and train has them all.
 
 
@@ -35,12 +38,47 @@ class Kept:
 
 
 @dataclass(frozen=True)
+class Inherited:
+    """The rows of the run that init= names. Dealt anew, many that it trained on would be held out."""
+
+    rows: Rows
+    targets: list[Any]  # `mark` of its source's targets
+
+    @staticmethod
+    def mark(y: np.ndarray) -> list[Any]:
+        """The targets, in their order, tell a table again whichever of its columns are used."""
+        return [len(y), fingerprint(y)]
+
+    def applied(self, rows: Rows, y: np.ndarray) -> Rows | None:
+        """Its rows where they were, and any that were added after them as in `rows`. None if this is other data."""
+        count, theirs = self.targets[0], dict(self.rows)
+        if "val" in rows and f"{folds.FOLD}0" in theirs:  # one model, from the first member
+            theirs["val"] = theirs[f"{folds.FOLD}0"]
+            theirs["train"] = np.setdiff1d(theirs["train"], theirs["val"])
+        if self.mark(y[:count]) != self.targets or not rows.keys() <= theirs.keys():
+            return None
+        found = {name: np.append(theirs[name], index[index >= count]) for name, index in rows.items()}
+        # The first fold has to stay the smallest, so it hands on its new rows where it would not be.
+        first, *others = [name for name in found if name.startswith(folds.FOLD)] or [""]
+        while others and len(found[first]) > len(found[smallest := min(others, key=lambda name: len(found[name]))]):
+            found[first], found[smallest] = found[first][:-1], np.append(found[smallest], found[first][-1])
+        return found
+
+
+@dataclass(frozen=True)
 class Splitter:
     val_size: float | None = None
     test_size: float | None = None
     split_seed: int = 0
     folds: int | None = 1  # None: as many as the rows can afford
     kept: Kept | None = None  # a reader takes its rows from this, if there is one
+    inherited: Inherited | None = None
+
+    def as_inherited(self, rows: Rows, y: np.ndarray) -> tuple[Rows, list[str]]:
+        """For a split that was drawn at random; with a note if it has changed."""
+        if not (found := self.inherited and self.inherited.applied(rows, y)):
+            return rows, []
+        return found, [INHERITED]
 
     def shares(self, count: int, held_out: tuple[str, ...]) -> dict[str, float]:
         default = 0.15 if count < SMALL_DATA else 0.1

@@ -10,14 +10,15 @@ from trainkit.config.validate import AUTO
 from trainkit.data.dataset import Data
 from trainkit.data.loaders import from_loaders, is_loaders
 from trainkit.data.seeds import derive, seed_globals
-from trainkit.data.splits import Kept, Splitter
+from trainkit.data.splits import Inherited, Kept, Splitter
 from trainkit.data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, Purpose
 from trainkit.errors import Mistake
 from trainkit.files import shown
 from trainkit.runs import kept, migration
-from trainkit.runs.folder import RunFolder
+from trainkit.runs.folder import RunFolder, open_run
 
 SPLIT_KEYS = ("val_size", "test_size", "split_seed")
+SHAPES_THE_SPLIT = ("val_size", "test_size", "split", "split_by")
 SUITS = dict.fromkeys(["cross_entropy", "nll"], CLASSIFICATION) | dict.fromkeys(["mse", "l1", "huber"], REGRESSION)
 SUITS |= {"bce": MULTILABEL, "torch.nn.BCELoss": MULTILABEL, "torch.nn.SmoothL1Loss": REGRESSION}
 
@@ -48,11 +49,22 @@ def load_data(config: Config, loaded: dict[str, Data] | None = None) -> Data:
         loaded.clear()  # one data set at a time keeps a worker's memory flat
         folds = None if config["folds"] == AUTO else config["folds"]
         splitter = Splitter(**{name: config["data"][name] for name in SPLIT_KEYS}, folds=folds)
+        splitter = replace(splitter, inherited=_inherited(config))
         if folder:
             with suppress(*[Mistake] * config.repeats):  # a repeat may well be of other data
                 loaded[key] = _read_as_stored(config, splitter, folder)
         loaded[key] = loaded.get(key) or _read(config, splitter)
     return loaded[key] if loaded[key].splits else loaded.pop(key)  # a loader has state, and serves one run
+
+
+def _inherited(config: Config) -> Inherited | None:
+    """Unless the user has asked for splits of another kind or size. A stored run has its own."""
+    if not config["init"] or (config.data_of and not config.repeats):
+        return None
+    source = open_run(config["init"])
+    same = all(source.config.get("data", {}).get(key) == config["data"].get(key) for key in SHAPES_THE_SPLIT)
+    marked = source.record.get("targets")
+    return Inherited(kept.rows(source), marked) if same and marked and kept.is_whole(source) else None
 
 
 def _read(config: Config, splitter: Splitter) -> Data:

@@ -3,6 +3,7 @@
 This is the second stage of validation: signatures are checked, the data is read, and all is built and tried on a batch.
 """
 
+import functools
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainkit.config.tree import Config, Values
 from trainkit.config.validate import AUTO
 from trainkit.data.augment import Augment
 from trainkit.data.seeds import derive, seed_globals
+from trainkit.data.splits import INHERITED
 from trainkit.devices import Ranks
 from trainkit.engines import speed
 from trainkit.errors import Problems
@@ -157,7 +159,12 @@ def _start_from(init: str, recipe: Recipe) -> Recipe:
         module_trials.set_up(recipe)
     source = open_run(init)
     tasks = [each.task for each in recipe.members] if isinstance(recipe, FoldRecipe) else [recipe.task]
-    outcome = checkpoints.load_what_fits([(task.model, task.of_loss) for task in tasks], source)
-    outcome += kept.other_meanings(source, recipe.data.description)
-    recipe = replace(recipe, notes=(f"init    {outcome}", *recipe.notes))
+    carry = functools.partial(kept.by_label, source, recipe.data.description)
+    outcome = checkpoints.load_what_fits([(task.model, task.of_loss) for task in tasks], source, carry)
+    notes = [f"init    {outcome}{kept.other_meanings(source, recipe.data.description)}"]
+    if INHERITED not in recipe.data.report and recipe.data.fingerprint != source.record.get("data_fingerprint"):
+        notes.append(
+            "note    if that run trained on rows that are now held out, the val/ and test/ scores are too good"
+        )
+    recipe = replace(recipe, notes=(*notes, *recipe.notes))
     return replace(recipe, initial=cloned(recipe.model.state_dict())) if isinstance(recipe, ModuleRecipe) else recipe

@@ -10,6 +10,7 @@ from trainkit.config.gate import foreign_targets
 from trainkit.config.stored import storable
 from trainkit.config.tree import COMPONENTS, Config
 from trainkit.config.usercode import UserCode
+from trainkit.data.splits import Inherited
 from trainkit.files import write
 from trainkit.jobs import ranks
 from trainkit.jobs.parts import label
@@ -50,7 +51,9 @@ def new_run(config: Config, recipe: Recipe, code: UserCode) -> Iterator[RunFolde
 
 def settled(recipe: Recipe) -> dict[str, Any]:
     """What a run's record holds of its recipe."""
+    y = recipe.data.splits["train"].y if recipe.data.splits else None
     return {
+        "targets": None if y is None else Inherited.mark(y.numpy()),
         "device": devices.describe(recipe.device),
         "data_fingerprint": recipe.data.fingerprint,
         "batch_size": recipe.batch_size,

@@ -49,7 +49,7 @@ def _folds(config: Config, recipe: Recipe) -> list[str]:
         return []
     folded = "val" in recipe.splits and recipe.splits["val"].edges
     how = "each is validated on its own fold" if folded else "they share their rows, and differ by seed"
-    return [f"        {how}; the answer is their average (folds=1 trains one)"]
+    return [f"folds   {how}; the answer is their average (folds=1 trains one)"]
 
 
 def _method(config: Config) -> str:
@@ -74,7 +74,7 @@ def _length(config: Config, recipe: Recipe) -> str:
 def _unasked(config: Config, recipe: Recipe) -> list[str]:
     """What a ported script would not have done by itself."""
     if not recipe.splits or not (config.has_own("model") or recipe.task.own_loss):
-        return []
+        return recipe.task.treatment() if config["data"].get("scale_target") == "log" else []
     lines = ["; ".join([f"inputs {recipe.data.description.inputs.treatment}", *recipe.task.treatment()])]
     if label(config, "schedule") == "onecycle":
         lines.append("the rate rises to optim.lr and then falls to almost 0 (schedule=constant changes that)")

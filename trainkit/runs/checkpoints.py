@@ -2,7 +2,7 @@
 
 import io
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from trainkit.errors import Mistake, listing
 from trainkit.files import shown, write
 from trainkit.runs.folder import RunFolder
 
+Carry = Callable[[dict[str, Any], nn.Module], dict[str, Any]]  # brings stored weights to a model's form
 START_ANEW = (
     "Put a good copy back; or start a new run from the best weights with init=RUN, "
     "or from the beginning with `--config-dir RUN --config-name config`."
@@ -57,17 +58,14 @@ def without_masks(weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
     return weights
 
 
-def load_what_fits(members: Sequence[tuple[nn.Module, nn.Module]], source: RunFolder) -> str:
+def load_what_fits(members: Sequence[tuple[nn.Module, nn.Module]], source: RunFolder, carry: Carry) -> str:
     """Starts each model and its loss from its namesake in `source`, or else from the first one there."""
     stored, count = best(source), source.config.get("folds", 1)
     for number, (model, loss) in enumerate(members):
         prefix = f"members.{number % count}." * (count > 1)
         own = {name.removeprefix(prefix): v for name, v in stored["state_dict"].items() if name.startswith(prefix)}
-        report = _load_what_fits(model, loss, stored | {"state_dict": own}, source)
-    if count == len(members):
-        return report + ", for each member" * (count > 1)
-    whose = "from its first member" if count > 1 else "for every member"
-    return f"{report}; {whose}, so val/ scores are too good if that run trained on the same rows"
+        report = _load_what_fits(model, loss, stored | {"state_dict": carry(own, model)}, source)
+    return "each member: " * (len(members) > 1) + report + "; its first member's" * (count > len(members))
 
 
 def _load_what_fits(model: nn.Module, loss: nn.Module, stored: dict[str, Any], source: RunFolder) -> str:

@@ -5,9 +5,11 @@ import zipfile
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from trainkit.data.dataset import Data
 from trainkit.data.description import Description
+from trainkit.data.fields.columns import MOST_ONE_HOT
 from trainkit.data.folds import FOLD
 from trainkit.data.splits import Rows
 from trainkit.errors import Mistake, listing
@@ -53,6 +55,18 @@ def store(folder: RunFolder, data: Data) -> None:
     write_json(folder.path / "data.json", data.description.stored())
 
 
+def by_label(source: RunFolder, ours: Description, weights: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """`weights` with the table model's vectors moved to where their labels are now."""
+    own, name = model.state_dict(), "embedding.vectors"
+    if name not in own or name not in weights or not is_whole(source):
+        return weights
+    before, now = (getattr(each.inputs, "embedded", []) for each in (description(source), ours))
+    places = {label: place for place, label in enumerate(before, 1)}
+    rows, trust = [0, *(places.get(label, 0) for label in now)], own["embedding.trust"].cpu()
+    vectors = (weights[name] * weights["embedding.trust"])[rows] / trust.clamp(min=1e-9)
+    return weights | {name: vectors, "embedding.trust": trust}
+
+
 def other_meanings(source: RunFolder, ours: Description) -> str:
     """What to add to the report on weights from `source`, which may fit in shape and yet be for other things."""
     if not is_whole(source):
@@ -65,8 +79,14 @@ def other_meanings(source: RunFolder, ours: Description) -> str:
             f"Put them in its order: {listing(theirs.reading['order'], 40)}."
         )
     pairs = zip(theirs.inputs.identity, ours.inputs.identity)
-    same_inputs = before == now and all(a["levels"] == b["levels"] for a, b in pairs)
+    same_inputs = before == now and all(_hot(theirs, a) == _hot(ours, b) for a, b in pairs)
     others = ["columns or categories"] * (not same_inputs) + ["classes"] * (
         theirs.target.classes != ours.target.classes
     )
     return f"; it had other {' and '.join(others)}, which have to be learned anew" if others else ""
+
+
+def _hot(description: Description, column: dict[str, Any]) -> list[str]:
+    """The labels whose weights go by their place."""
+    has_vectors = len(column["levels"]) > MOST_ONE_HOT and getattr(description.inputs, "seen", None)
+    return [] if has_vectors else column["levels"][:MOST_ONE_HOT]

@@ -234,7 +234,7 @@ def finish_winner(folder: SweepFolder, plan: Plan, pool: Pool, rows: list[Values
 
 
 def announce(folder: SweepFolder, plan: Plan, winner: Values) -> None:
-    settings = " ".join(f"{key}={console.cell(winner[key])}" for key in plan.space)
+    settings = " ".join(f"{key}={console.cell(winner[key]) or 'null'}" for key in plan.space)
     print(f"\nwinner: trial {winner['trial']}, {settings}", console.metrics_table(folder.winner.metrics), sep="\n")
     print(f"sweep: {shown(folder.path)}", flush=True)
     next_steps(folder.path, folder.winner)

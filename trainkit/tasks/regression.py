@@ -139,7 +139,8 @@ class Regression(Task, target=Quantity):
 
     def treatment(self) -> list[str]:
         if self.target.offset:
-            return ["the targets' logarithms are standardised"]
+            added = f" + {self.target.offset[0]:g}" * (self.target.width == 1 and self.target.offset[0] > 0)
+            return [f"it trains on log(target{added}), standardised"]
         if self.scales_output:
             return ["the model's output is brought to the target's units"]
         return [

@@ -41,6 +41,12 @@ class Columns(Input):
         return [place for place, size in enumerate(sizes) if size > MOST_ONE_HOT]
 
     @property
+    def embedded(self) -> list[tuple[str, str]]:
+        """The column and the label of each learned vector."""
+        large = (column for column in self.columns if len(column["levels"]) > MOST_ONE_HOT)
+        return [(column["name"], label) for column in large for label in column["levels"]]
+
+    @property
     def hot(self) -> list[int]:
         large = self.large if self.seen else ()
         return [0 if place in large else width for place, width in enumerate(self.levels)]

@@ -75,6 +75,10 @@ def table(
     splitting = Splitting(reader, splitter, held_out, kept, y[kept], columns, of_kept, left_out)
     places, notes = splitting.split(split, by)
     rows, observations = {name: kept[index] for name, index in places.items()}, splitting.observations
+    # New rows could part a group, and a split by time holds out nothing that an earlier one trained on.
+    if splitting.is_random or (split == "group" and splitter.inherited and splitter.inherited.targets[0] == len(y)):
+        rows, more = splitter.as_inherited(rows, y)
+        notes += more
     del splitting, of_kept  # so that each column's memory is freed as it is fitted
     guessed = (column for column in columns if column.name not in kinds)
     left_out |= {column.name: ids.ID for column in guessed if ids.names_copies(column, observations)}

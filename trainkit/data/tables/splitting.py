@@ -50,6 +50,7 @@ class Splitting:
     def __post_init__(self) -> None:
         self.labels = self.y if self.y.ndim == 1 else None
         self.observations = len(self.y)  # the rows, with copies counted once
+        self.is_random = False
 
     def split(self, how: str, by: str | None) -> tuple[Rows, list[str]]:
         """The rows of each split, and what to tell the user."""
@@ -63,7 +64,7 @@ class Splitting:
         rows, reason = self._as_series() if how == "auto" else (None, "")
         if rows:
             return rows, [f"split by time, on {reason} (data.split=random changes that)"]
-        found = self._copies()
+        found, self.is_random = self._copies(), True
         self.observations = len(self.y) if found is None else int(np.sum(found == np.arange(len(found))))
         rows, notes = self.splitter.at_random(len(self.y), self.held_out, self.labels, found)
         return rows, [f"split at random{reason and ': '}{reason}", *notes]
