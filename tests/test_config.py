@@ -200,7 +200,17 @@ def test_every_shipped_option_has_rules_and_lists_its_arguments(file):
     group, node = file.parent.name, shipped(file.parent.name)[file.stem]
     assert {f"{group}.{key}" for key in node if key != "_target_"} <= set(RULES)
     if group in COMPONENTS and node["_target_"].startswith("trainkit."):
-        given = {"splitter", "purpose", "in_shape", "quantiles", "seen", "optimizer", "total_steps", "epochs"}
+        given = {
+            "splitter",
+            "purpose",
+            "in_shape",
+            "quantiles",
+            "seen_levels",
+            "prior_scores",
+            "optimizer",
+            "total_steps",
+            "epochs",
+        }
         taken = set(targets.parameters(targets.locate(node["_target_"], "test"))) - given
         assert taken == set(node) - {"_target_", "task", "scale_target", *root_values()["data"]}
 

@@ -63,7 +63,7 @@ def test_ranked_scores_are_scikit_learns_and_no_threshold_beats_the_best(seed, r
 
 
 def test_the_rare_class_is_the_positive_one_and_probabilities_stay_calibrated(frame, cli):
-    run = train(*job("y"), "epochs=30", "model.hidden=[64,64]", "folds=4")
+    run = train(*job("y"), "epochs=30")
     test = held_out(run, frame)
     said, true = run.probabilities(frame)[:, 0], frame.y == "fraud"
     assert said.mean() == pytest.approx(true.mean(), rel=0.2)

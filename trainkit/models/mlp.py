@@ -13,8 +13,8 @@ TABLE_GAIN = 2  # on torch's first weights, which would shrink the signal from o
 class MLP(nn.Module):
     """Linear, ReLU and dropout for each of `hidden`, then a linear output. A table is embedded first.
 
-    A `dropout` of None drops some of a table's embedded inputs, and nothing else. `seen` is None unless it is a table
-    that was prepared for `features`.
+    A `dropout` of None drops some of a table's embedded inputs, and nothing else. `seen_levels` is None unless it is
+    a table that was prepared for `features`. Its outputs start at `prior_scores`, to be calibrated early on.
     """
 
     def __init__(
@@ -26,13 +26,14 @@ class MLP(nn.Module):
         embedding: int = 16,
         features: int | None = None,
         quantiles: Sequence[Sequence[float]] = (),
-        seen: Sequence[Sequence[int]] | None = None,
+        seen_levels: Sequence[Sequence[int]] | None = None,
+        prior_scores: Sequence[float] = (),
     ) -> None:
         super().__init__()
         width, gain = math.prod(in_shape), 1
         self.embedding: nn.Module = nn.Flatten()
-        if features and seen is not None:
-            self.embedding = table = TableEmbedding(width, quantiles, embedding, features, seen)
+        if features and seen_levels is not None:
+            self.embedding = table = TableEmbedding(width, quantiles, embedding, features, seen_levels)
             self.drop = nn.Dropout(MOST_DROPPED if dropout is None else min(dropout, MOST_DROPPED))
             width, gain = table.out_features, TABLE_GAIN
         else:
@@ -47,6 +48,8 @@ class MLP(nn.Module):
                 linear.weight *= gain
             width = size
         self.layers.append(nn.Linear(width, out_features))
+        if isinstance(self.embedding, TableEmbedding) and len(prior_scores) == out_features:
+            self.layers[-1].bias = nn.Parameter(torch.tensor(prior_scores))
 
     def forward(self, x: Tensor) -> Tensor:
         return self.layers(self.drop(self.embedding(x)))

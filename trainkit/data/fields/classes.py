@@ -55,6 +55,10 @@ class Classes(Target):
         """Which of two classes is the one to find. It is the second, unless the first is rare and not a plain no."""
         return int(not self.shares or self.shares[0] >= RARE or bool(NEGATIVE.fullmatch(self.classes[0])))
 
+    @property
+    def prior_scores(self) -> list[float]:
+        return [math.log(max(share * self.width, 1e-4)) for share in self.shares]
+
     def balance(self, against_the_rest: bool) -> list[float]:
         if against_the_rest:
             return odds_against(self.shares)

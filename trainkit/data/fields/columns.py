@@ -79,7 +79,7 @@ class Columns(Input):
         return self.columns
 
     def sizes(self) -> dict[str, Any]:
-        return super().sizes() | {"quantiles": self.edges or self.quantiles, "seen": self.seen}
+        return super().sizes() | {"quantiles": self.edges or self.quantiles, "seen_levels": self.seen}
 
     def groups(self) -> dict[str, list[int]]:
         places = itertools.count()

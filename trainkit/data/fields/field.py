@@ -107,9 +107,14 @@ class Target(Field):
     def width(self) -> int:
         return len(self.classes or self.names)
 
+    @property
+    def prior_scores(self) -> list[float]:
+        """The best outputs for a model that knows nothing of its inputs, if those are not zeros."""
+        return []
+
     def sizes(self) -> dict[str, Any]:
         names = ["out_features", "num_classes", "n_classes", "classes", "output_size", "output_dim", "out_dim"]
-        return dict.fromkeys(names, self.width)
+        return dict.fromkeys(names, self.width) | {"prior_scores": self.prior_scores}
 
     def encode(self, y: np.ndarray, what: str) -> np.ndarray:
         """A user's targets as a Split holds them."""

@@ -1,5 +1,6 @@
 """Any number of labels for each row, held as (rows, labels) of 0 and 1."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,6 +24,10 @@ class Labels(Target):
 
     def fit(self, values: np.ndarray, rows: np.ndarray) -> None:
         self.shares = (np.sum([block.sum(0, float) for block in blocks(values, rows)], 0) / len(rows)).tolist()
+
+    @property
+    def prior_scores(self) -> list[float]:
+        return [-math.log(odds) for odds in odds_against(self.shares)]
 
     def balance(self, against_the_rest: bool) -> list[float]:
         return odds_against(self.shares)
