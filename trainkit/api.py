@@ -1,6 +1,6 @@
 """The same verbs as the command line, for scripts and notebooks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,6 +11,7 @@ from trainkit import streams
 from trainkit.config import stored
 from trainkit.config.compose import Composer, parse_all
 from trainkit.config.gate import foreign_targets
+from trainkit.config.overrides import Override
 from trainkit.config.tree import Config
 from trainkit.errors import Mistake, RunFailed
 from trainkit.files import house_matplotlib, shown
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from trainkit.jobs.explain import Explanation
+    from trainkit.jobs.predictions import Predictions
     from trainkit.jobs.trained import Trained
 
 __all__ = ["Mistake", "Run", "RunFailed", "Sweep", "check", "explain", "load", "lr_find", "resume", "sweep", "train"]
@@ -54,6 +56,13 @@ class Run:
 
         return Trained(self._folder, self._config)
 
+    def _with(self, overrides: Sequence[str]) -> "tuple[Trained, list[Override]]":
+        return self._trained.moved(parse_all(overrides))
+
+    def _predictions(self, inputs: Any, overrides: Sequence[str], decided: bool = False) -> "Predictions":
+        trained, rest = self._with(overrides)
+        return trained.predict(inputs, rest, decided)
+
     @cached_property
     def model(self) -> "nn.Module":
         """A plain module with the best weights, on the CPU and in eval mode. It takes what `preprocess` gives."""
@@ -70,13 +79,13 @@ class Run:
 
     def predict(self, inputs: Any, *overrides: str) -> "np.ndarray":
         """A class, or a value in the target's own units, for each row of a file, folder, DataFrame or array."""
-        return self._trained.predict(inputs, parse_all(overrides), decided=True).values()
+        return self._predictions(inputs, overrides, decided=True).values()
 
     def probabilities(self, inputs: Any, *overrides: str) -> "np.ndarray":
         """(rows, classes), in the order of `classes`."""
         if self._trained.description.target.TASK == "regression":
             raise Mistake("this run predicts a quantity, which has no probabilities. Use predict.")
-        return self._trained.predict(inputs, parse_all(overrides)).probabilities()
+        return self._predictions(inputs, overrides).probabilities()
 
     def predict_csv(self, inputs: Any, output: str | Path | BinaryIO, *overrides: str) -> int:
         """Writes what `trainkit predict` does, and returns the number of rows."""
@@ -85,14 +94,15 @@ class Run:
             if isinstance(output, str | Path)
             else nullcontext(output)
         )
-        predictions = self._trained.predict(inputs, parse_all(overrides))
+        predictions = self._predictions(inputs, overrides)
         with target as file:
             predictions.write_csv(file)
         return len(predictions.answers)
 
     def evaluate(self, inputs: Any = None, *overrides: str) -> dict[str, float]:
         """Scores the test split, or labelled `inputs`: a file, a folder, a DataFrame or an (x, y) pair."""
-        return self._trained.evaluate(inputs, parse_all(overrides))
+        trained, rest = self._with(overrides)
+        return trained.evaluate(inputs, rest)
 
     def explain(self, inputs: Any = None, *overrides: str) -> "Explanation":
         """What the model uses and where it fails, on held-out rows or on labelled `inputs`. It writes in the run."""
@@ -100,7 +110,8 @@ class Run:
         with slow_imports():
             from trainkit.jobs.explain import explain
 
-        return explain(self._trained, inputs, parse_all(overrides))
+        trained, rest = self._with(overrides)
+        return explain(trained, inputs, rest)
 
     def export(self, path: str | Path | None = None, format: str | None = None) -> Path:
         """Writes a standalone model, `onnx` or `pt2`, and checks it against this one."""

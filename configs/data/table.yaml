@@ -13,7 +13,7 @@ data:
   scale_target: auto  # true or false: whether a quantity is standardised for the loss; or log
   label_separator: null  # between the labels in one cell of the target
   ignore: []       # columns to leave out
-  types: {}        # column: number, category, boolean, date or time
+  types: {}        # column: number, category, boolean, date, time, text or image
   missing: []      # more codes for a missing cell
   not_missing: []  # usual codes for one, such as NA, that are labels here
   split: auto      # random, time or group; auto: time for a series, else random
@@ -23,6 +23,7 @@ data:
   decimal: null    # point or comma, where the file does not show it
   dayfirst: null   # true or false, where the file does not show it
   sheet: null      # null: a workbook's first
+  image_root: null # the folder of a column's images; null: the table's own, or one inside that
 epochs: 60
 batch_size: auto
 _adam_lr: 0.002

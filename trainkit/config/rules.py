@@ -53,7 +53,7 @@ GROUP = Rule(
     "a mapping such as {match: '*.bias', weight_decay: 0}",
     lambda value: isinstance(value, dict) and (PATTERN | list_of(PATTERN, 1)).allows(value.get("match")),
 )
-COLUMN_TYPES = ("number", "category", "boolean", "date", "time")
+COLUMN_TYPES = ("number", "category", "boolean", "date", "time", "text", "image")
 METRICS: tuple[str, ...] = ("loss", "accuracy", "top5", "f1", "auroc", "precision", "recall", "average_precision")
 METRICS += ("iou", "log_loss", "rmse", "mae", "r2")
 BALANCED = "balanced"
@@ -122,12 +122,16 @@ RULES: dict[str, Rule] = {
     "data.decimal": one_of("point", "comma") | NULL,
     "data.dayfirst": FLAG | NULL,
     "data.sheet": TEXT | NULL,
+    "data.image_root": TEXT | NULL,
     "data.workers": whole(0, 256),
     "model.out_features": COUNT | NULL,
     "model.hidden": COUNT | list_of(COUNT) | NULL,
     "model.dropout": SHARE | NULL,
     "model.features": whole(1, 16) | NULL,
     "model.embedding": whole(0, 1024),
+    "model.image": TEXT,
+    "model.text": TEXT,
+    "model.finetune": FLAG,
     "model.width": COUNT,
     "model.blocks": list_of(COUNT, 1, 8),
     "model.layers": list_of(COMPONENT, 1),
@@ -159,6 +163,7 @@ RULES: dict[str, Rule] = {
 RULES_BY_OPTION = {
     ("slnn", "model.hidden"): COUNT | NULL,
     ("mlp", "model.hidden"): COUNT | list_of(COUNT),
+    ("pretrained", "model.hidden"): COUNT | list_of(COUNT),
     ("digits", "data.size"): whole(4, 256),
     ("curve", "data.size"): whole(2, 4096),
     ("table", "data.target"): TEXT | list_of(TEXT, 1),

@@ -27,7 +27,7 @@ MAX_YAML_BYTES = 1 << 20
 MAX_YAML_NODES = 100_000  # after aliases are expanded
 # Names of files, columns and classes: `no` and `010` mean themselves.
 TEXT_KEYS = {"path", "test_path", "target", "ignore", "missing", "not_missing", "split_by", "sheet", "out", "init"}
-TEXT_KEYS |= {"label_separator"}
+TEXT_KEYS |= {"label_separator", "image_root"}
 _TAG = "tag:yaml.org,2002:"
 
 

@@ -17,8 +17,9 @@ from trainkit.files import shown
 from trainkit.runs import migration
 from trainkit.runs.folder import Folder, RunFolder, open_run
 
-RESUMABLE = ("epochs", "patience", "device", "threads", "save_every", "log_every", "report_every")
-RESUMABLE += ("data.path", "data.test_path", "data.workers", "trainer.max_steps")  # type: ignore[assignment]
+BACKBONES = ("model.image", "model.text")  # may be another copy of the same files
+RESUMABLE: tuple[str, ...] = ("epochs", "patience", "device", "threads", "save_every", "log_every", "report_every")
+RESUMABLE += ("data.path", "data.test_path", "data.workers", "trainer.max_steps", "data.image_root", *BACKBONES)
 
 
 def open_config(folder: RunFolder, trusted: bool = False) -> Config:
@@ -51,7 +52,7 @@ def with_the_same_data(source: Path, config: Config) -> Path | None:
         if theirs.get("folds") == config["folds"] and all(
             theirs.get("data", {}).get(key) == value
             for key, value in config["data"].items()
-            if key not in ("path", "test_path", "augment", "scale_target", "collate", "workers")
+            if key not in ("path", "test_path", "image_root", "augment", "scale_target", "collate", "workers")
         ):
             return folder.path
     return None

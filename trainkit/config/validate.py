@@ -51,7 +51,12 @@ def _normalise(values: Values) -> None:
         values["freeze"] = [values["freeze"]]
     if isinstance(values.get("init"), str):
         values["init"] = str(Path(values["init"]).expanduser().absolute())
+    model: Any = values.get("model")
     data = values.get("data")
+    for key in ("image", "text") if isinstance(model, dict) and option_of("model", model.get("_target_")) else ():
+        # Anything that looks like a path is one, so that a folder that has gone is never looked for on the hub.
+        if isinstance(name := model.get(key), str) and (name.startswith(("/", ".", "~")) or Path(name).is_dir()):
+            model[key] = str(Path(name).expanduser().absolute())
     if not isinstance(data, dict):
         return
     augment = data.get("augment")
@@ -59,7 +64,7 @@ def _normalise(values: Values) -> None:
     if isinstance(names, list) and all(name in ("flip", "shift") for name in names):
         data["augment"] = {"flip": "flip" in names, "shift": DEFAULT_SHIFT * ("shift" in names)}
     option = option_of("data", data.get("_target_"))
-    for key in ("path", "test_path", *["target"] * (option == "arrays")):
+    for key in ("path", "test_path", "image_root", *["target"] * (option == "arrays")):
         if isinstance(data.get(key), str) and data[key] != MISSING:
             path = Path(data[key]).expanduser()
             if option or path.exists():  # the `path` of a user's own Dataset may be something else

@@ -12,6 +12,7 @@ from torch import Tensor
 from trainkit.data.description import Description
 from trainkit.data.fields import Target
 from trainkit.data.folds import FOLD
+from trainkit.data.media.items import Media
 from trainkit.data.nested import leaves, mapped
 from trainkit.data.rows import take
 
@@ -37,6 +38,7 @@ class Split:
     rows: Tensor
     # In an ensemble's validation split: where each member's own fold starts, and where the last ends.
     edges: tuple[int, ...] = field(default=(), kw_only=True)
+    media: Media = field(default_factory=dict, kw_only=True)  # texts and images, beside all of `x`'s rows
 
     JOINS: ClassVar[bool] = True  # whether several batches can be read as one, and cut apart
 
@@ -61,10 +63,7 @@ class Split:
         """The raw inputs and targets at each of `indices`. `seed` is for splits that draw random numbers."""
         for index in indices:
             rows = self.rows.index_select(0, index.to(self.rows.device))
-            if isinstance(self.x, np.ndarray):
-                yield torch.from_numpy(take(self.x, rows.numpy())), _chosen(self.y, rows)
-            else:
-                yield _chosen(self.x, rows), _chosen(self.y, rows)
+            yield _chosen(self.x, rows), _chosen(self.y, rows)
 
     def first(self, count: int) -> Pair:
         return next(self.read([torch.arange(min(count, len(self)))]))
@@ -90,6 +89,12 @@ class Split:
         return replace(self, y=torch.where(known, codes[self.y * known], self.y))
 
 
+class Several(Split):
+    """`x` is a tuple."""
+
+    JOINS = False
+
+
 def in_order(splits: dict[str, Split]) -> dict[str, Split]:
     """Train, val and test, where there are any. Folds are joined into val."""
     if folds := [split for name, split in splits.items() if name.startswith(FOLD)]:
@@ -99,7 +104,10 @@ def in_order(splits: dict[str, Split]) -> dict[str, Split]:
 
 
 def _chosen(values: Any, rows: Tensor) -> Any:
-    return mapped(values, lambda leaf: leaf.index_select(0, rows))
+    def of(leaf: Any) -> Tensor:
+        return leaf.index_select(0, rows) if isinstance(leaf, Tensor) else torch.from_numpy(take(leaf, rows.numpy()))
+
+    return mapped(values, of, lambda value: hasattr(value, "shape"))
 
 
 @dataclass
@@ -123,6 +131,11 @@ class Data:
             if key in moved:
                 splits[name] = Split(*moved[key], split.rows.to(device), edges=split.edges)
         return replace(self, splits=splits)
+
+    def with_media(self, by_source: dict[str, Media]) -> "Data":
+        """For train, and for the source's other splits."""
+        own = {name: by_source.get(name, by_source["train"]) for name in self.splits}
+        return replace(self, splits={name: replace(split, media=own[name]) for name, split in self.splits.items()})
 
     def splits_of(self, member: int) -> dict[str, Split]:
         """Of an ensemble's member."""
@@ -169,6 +182,7 @@ class Inputs:
     blanks: list[int] = field(default_factory=list)  # before which rows a line could not be read
     notes: list[str] = field(default_factory=list)
     origin: Callable[[np.ndarray], Origin] = numbered
+    media: Media = field(default_factory=dict)
 
     def split(self) -> Split:
         return Split.of(self.x, self.y)

@@ -4,10 +4,11 @@ import itertools
 import math
 import statistics
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -38,34 +39,66 @@ def _opened(path: Path) -> Iterator[Image.Image]:
         raise Mistake(f"cannot read {shown(path)}: {reason}. Replace or remove it.") from None
 
 
-def pixels(image: Image.Image, shape: Sequence[int], ranges: depth.Ranges) -> np.ndarray:
-    """(channels, height, width) bytes: upright, on white where transparent, and stretched to `shape`."""
-    channels, height, width = shape
+def flattened(image: Image.Image, ranges: depth.Ranges, mode: str) -> Image.Image:
+    """Upright, in bytes, and on white where transparent."""
     image = depth.to_bytes(ImageOps.exif_transpose(image), ranges)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image.convert("L" if channels == 1 else "RGB").resize((width, height), FILTER)
+    return image.convert(mode)
+
+
+def pixels(image: Image.Image, shape: Sequence[int], ranges: depth.Ranges) -> np.ndarray:
+    """(channels, height, width) bytes, stretched to `shape`."""
+    channels, height, width = shape
+    image = flattened(image, ranges, "L" if channels == 1 else "RGB").resize((width, height), FILTER)
     return np.asarray(image).reshape(height, width, channels).transpose(2, 0, 1)
 
 
+def described(shape: Sequence[int], ranges: depth.Ranges) -> dict[str, Any]:
+    """What `decode` does, for an export's metadata."""
+    return {
+        "mode": "L" if shape[0] == 1 else "RGB",
+        "draft": draft_side(shape),
+        "upright": True,
+        "ranges": {"uint16": depth.FULL_RANGE, **ranges},
+        "background": "white",
+        "resample": FILTER.name,
+    }
+
+
 def decode(paths: Sequence[Path], shape: Sequence[int], ranges: depth.Ranges) -> Iterator[np.ndarray]:
-    """The images in order, a block at a time. Every unreadable file is named, not only the first."""
+    return each(paths, shape, lambda image: pixels(image, shape, ranges))
+
+
+def each(
+    sources: Sequence[Any], shape: Sequence[int], convert: Callable[[Image.Image], np.ndarray]
+) -> Iterator[np.ndarray]:
+    """Files, Pillow's images or arrays, in order and a block at a time. None is black.
+
+    Every unreadable file is named, not only the first. No block comes after one.
+    """
     problems = Problems()
 
-    def block(some: Sequence[Path]) -> np.ndarray:
+    def block(some: Sequence[Any]) -> np.ndarray:
         images = np.zeros((len(some), *shape), np.uint8)
-        for index, path in enumerate(some):
-            with problems.collect(), _opened(path) as image:
-                image.draft(None, (draft_side(shape),) * 2)
-                images[index] = pixels(image, shape, ranges)
+        for index, source in enumerate(some):
+            if isinstance(source, Path):
+                with problems.collect(), _opened(source) as image:
+                    image.draft(None, (draft_side(shape),) * 2)
+                    images[index] = convert(image)
+            elif isinstance(source, np.ndarray):
+                channels = source.clip(0, 255).astype(np.uint8).transpose(1, 2, 0)
+                images[index] = convert(Image.fromarray(channels[..., 0] if len(source) == 1 else channels))
+            elif source is not None:
+                images[index] = convert(source)
         return images
 
     workers = usable_cores()
     with ThreadPoolExecutor(workers) as pool:
-        size = min(32, max(1, len(paths) // (4 * workers)))
-        blocks = (paths[start : start + size] for start in range(0, len(paths), size))
+        size = min(32, max(1, len(sources) // (4 * workers)))
+        blocks = (sources[start : start + size] for start in range(0, len(sources), size))
         while len(problems) < 10 and (batch := list(itertools.islice(blocks, 8 * workers))):  # keeps memory flat
-            yield from pool.map(block, batch)
+            yield from (images for images in pool.map(block, batch) if not problems)
     Problems(sorted(problems)[:10]).report()
 
 

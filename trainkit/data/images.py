@@ -14,6 +14,7 @@ from trainkit.data.dataset import Data
 from trainkit.data.description import Description
 from trainkit.data.fields.classes import MAX_CLASSES
 from trainkit.data.image_cache import ImageCache
+from trainkit.data.media.items import ALONE, IMAGE, Items
 from trainkit.data.splits import SPLIT_NAMES, Splitter
 from trainkit.errors import Mistake, counted, listing, nearest
 from trainkit.files import shown
@@ -169,6 +170,7 @@ def images(splitter: Splitter, path: str, test_path: str | None = None, size: in
     paths = [file for split in found.values() for files in split.values() for file in files]
     data = _decoded(root.name, ImageCache(paths, list(folders.values()), size), classes, labels, splitter)
     files = {split: [file for each in found[split].values() for file in each] for split in labels}
+    data = data.with_media({split: {ALONE: Items(IMAGE, own)} for split, own in files.items()})
     data.origin = lambda split, rows: [("file", [shown(files.get(split, files["train"])[row]) for row in rows])]
     data.report += [*notes, *data.summary("folder", inferred=False)]
     return data

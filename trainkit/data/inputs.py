@@ -1,6 +1,7 @@
 """Whatever a user hands to `predict` or `evaluate`, in the raw form of the run's own data."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from trainkit.data.dataset import Inputs
 from trainkit.data.description import Description
 from trainkit.data.fields.array import as_array
 from trainkit.data.idx import idx_pairs
+from trainkit.data.media.items import ALONE, IMAGE, Items
 from trainkit.errors import Mistake, listing
 from trainkit.files import shown
 
@@ -69,7 +71,7 @@ def _pictures(description: Description, sources: list[Any], root: Path | None, l
     if isinstance(sources[0], Image.Image):
         if labelled:
             raise Mistake("to evaluate images, give a folder that has a folder for each class.")
-        return Inputs(np.stack([decode.pixels(image, shape, field.ranges) for image in sources]))
+        return Inputs(decode.decode_all(sources, shape, field.ranges), media={ALONE: Items(IMAGE, sources)})
     paths = [Path(source) for source in sources]
     names = [path.relative_to(root).as_posix() if root else str(path) for path in paths]
     y = None
@@ -86,4 +88,5 @@ def _pictures(description: Description, sources: list[Any], root: Path | None, l
             )
         y = np.array([labels[folder] for folder in folders], np.int64)
     x = decode.decode_all(paths, shape, field.ranges)
-    return Inputs(x, y, names, "file", origin=lambda rows: [("file", [shown(paths[row]) for row in rows])])
+    found = Inputs(x, y, names, "file", media={ALONE: Items(IMAGE, paths)})
+    return replace(found, origin=lambda rows: [("file", [shown(paths[row]) for row in rows])])

@@ -11,9 +11,20 @@ import numpy as np
 IN_MEMORY_BYTES = 256 << 20  # an array file above this stays on disk
 
 
-def take(x: np.ndarray, index: np.ndarray | slice) -> np.ndarray:
+class SideBySide:
+    """Blocks of columns, some of them sparse, which become one array a few rows at a time."""
+
+    def __init__(self, blocks: list[Any]) -> None:
+        self.blocks, self.shape = blocks, (blocks[0].shape[0], sum(block.shape[1] for block in blocks))
+
+    def __getitem__(self, rows: Any) -> np.ndarray:
+        parts = (block[rows] if isinstance(block, np.ndarray) else block[rows].toarray() for block in self.blocks)
+        return np.concatenate(list(parts), 1, dtype=self.blocks[0].dtype)
+
+
+def take(x: Any, index: np.ndarray | slice) -> np.ndarray:
     """A copy of some rows. A memory map lets go of its pages afterwards, so that it never adds up to the whole file."""
-    rows = np.array(x[index], order="C")
+    rows = np.array(x[index], order="C", copy=None if isinstance(x, SideBySide) else True)
     pages = getattr(x, "_mmap", None)
     if pages is not None and hasattr(mmap, "MADV_DONTNEED"):
         pages.madvise(mmap.MADV_DONTNEED)

@@ -25,6 +25,7 @@ class Purpose:
     own_model: bool = False
     own_loss: bool = False
     untouched: bool = False  # whether the user's own code takes whole batches
+    reads_text: bool = False  # whether the model knows language, and so may find what n-grams do not
 
     def as_stored(self, splitter: Splitter) -> "Purpose":
         """A stored run never infers again."""

@@ -1,16 +1,33 @@
 """What to do next with a finished run or sweep."""
 
+import re
 from pathlib import Path
+from typing import Any
 
 from trainkit import console
+from trainkit.config.sources import option_of
 from trainkit.files import read_json
 from trainkit.runs.folder import RunFolder
+
+FEW_PHOTOS = 20_000
+
+
+def with_a_backbone(run: RunFolder, described: dict[str, Any]) -> list[str]:
+    """For text or few photos that a built-in model has learned from scratch."""
+    kinds, record = [part["kind"] for part in described.get("media", ())], run.record
+    few = run.metrics["step"] * record.get("batch_size", 1) < FEW_PHOTOS * run.metrics["epoch"]
+    suits = "text" in kinds or (few and ("image" in kinds or described.get("source") == "images"))
+    target, arguments = run.config["model"]["_target_"], record.get("command", [])[1:]
+    if not suits or option_of("model", target) in (None, "pretrained") or not any("data.path" in a for a in arguments):
+        return []
+    kept = (word for word in arguments if re.match(r"[+]*(data|device|seed|threshold|loss)\b", word))
+    return [console.command(*(word for word in kept if not re.match(r"data.(augment|size)", word)), "model=pretrained")]
 
 
 def next_steps(path: Path, run: RunFolder) -> None:
     """Each command works as printed, so `predict` is offered only where the run's own files can be its input."""
     config, described = run.config, read_json(run.path / "data.json")
-    data, commands = config["data"], [console.command("board", path)]
+    data, commands = config["data"], [*with_a_backbone(run, described), console.command("board", path)]
     if "optim" in config or any("test" in name or "val" in name for name in run.metrics):
         commands.append(console.command("evaluate", path))
     if (

@@ -13,10 +13,12 @@ import matplotlib
 import numpy as np
 import torch
 from matplotlib.figure import Figure
+from torch import Tensor
 
 from trainkit import console
 from trainkit.config.overrides import Override
 from trainkit.data.dataset import Split
+from trainkit.data.nested import leaves, mapped
 from trainkit.engines import speed
 from trainkit.errors import Mistake, counted
 from trainkit.files import as_text, shown, write
@@ -52,7 +54,7 @@ def explain(trained: Trained, source: Any, overrides: Sequence[Override]) -> Exp
         data = trained.labelled(source, overrides)
         name, split = list(data.splits.items())[-1]
         held_out = [each for key, each in data.splits.items() if key != "train"] or [split]
-        groups = task.description.inputs.groups()
+        groups = {} if task.description.as_read().inputs.IS_IMAGE else task.description.inputs.groups()
         forward = speed.for_predicting(task, len(split) + len(groups) * SHUFFLED, trained.config["fast"])
         findings = task.findings(split, forward)
         importance = _importance(task, held_out, groups, forward) if groups else {}
@@ -70,23 +72,24 @@ def explain(trained: Trained, source: Any, overrides: Sequence[Override]) -> Exp
     return Explanation("\n\n".join(parts), importance, folder / MISTAKES, folder / PICTURE)
 
 
-def _importance(task: Task, splits: list[Split], groups: dict[str, list[int]], forward: Forward) -> dict[str, float]:
+def _importance(task: Task, splits: list[Split], groups: dict[str, Any], forward: Forward) -> dict[str, float]:
     """Breiman's permutation importance. All the inputs that come from one column move together."""
     random, rows = np.random.default_rng(0), sum(map(len, splits))
     budget = max(SHUFFLED * USUAL_COLUMNS // max(len(groups), USUAL_COLUMNS), FEWEST_SHUFFLED)
+    budget = budget if task.description.inputs.IS_TENSOR else FEWEST_SHUFFLED  # a tower runs for every column
     samples = [_sample(split, min(budget / rows, 1), min(max(budget // rows, 1), MOST_SHUFFLES)) for split in splits]
-    orders = [torch.from_numpy(random.permutation(len(sample))).to(sample.x.device) for sample in samples]
+    orders = [torch.from_numpy(random.permutation(len(sample))) for sample in samples]
 
-    def error(places: list[int]) -> float:
+    def error(tensor: int, places: Any) -> float:
         found = []
         for sample, order in zip(samples, orders):
-            x = sample.x.clone()
-            x[:, places] = x[:, places][order]
+            x = mapped(sample.x, Tensor.clone)
+            leaves(x)[tensor][:, places] = leaves(x)[tensor][:, places][order]
             found += [task.errors(*pair) for pair in task.answers(replace(sample, x=x), forward)]
         return task.overall(torch.cat(found))
 
-    before = error([])
-    return dict(sorted(((name, error(places) - before) for name, places in groups.items()), key=lambda pair: -pair[1]))
+    before = error(0, [])
+    return dict(sorted(((name, error(*where) - before) for name, where in groups.items()), key=lambda pair: -pair[1]))
 
 
 def _sample(split: Split, share: float, times: int) -> Split:

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from trainkit.data.media.encoding import Whole
 from trainkit.errors import Mistake, RunFailed, import_extra, suggest
 from trainkit.files import replacing
 from trainkit.jobs.trained import Trained
@@ -18,7 +18,7 @@ from trainkit.runs import outputs
 from trainkit.training.isolation import isolated
 
 CHECKED_BATCHES = (1, 7)
-Loaded = Callable[[Tensor], np.ndarray]
+Loaded = Callable[..., np.ndarray]
 
 
 def export(trained: Trained, path: str | Path | None, format: str | None) -> Path:
@@ -33,7 +33,7 @@ def export(trained: Trained, path: str | Path | None, format: str | None) -> Pat
     output = outputs.for_export(target, trained.folder) if path else replacing(target, Mistake)
     reference, description = trained.plain(), trained.description
     reference.refuse_answers("export it")
-    if not description.inputs.IS_TENSOR:
+    if not (description.inputs.IS_TENSOR or description.media):
         raise Mistake(
             "this run's inputs are several tensors, or vary in shape, so trainkit cannot make up an example to export "
             "it with. In Python, give trainkit.load(RUN).model and an example of your own to torch.export."
@@ -42,37 +42,40 @@ def export(trained: Trained, path: str | Path | None, format: str | None) -> Pat
     dtype, module = torch.float32 if format == "onnx" else reference.dtype, trained.plain()
     module.model.to(dtype)
     module.preprocess = description.inputs.module(dtype)
-    module.eval()
-    about = description.about() | ({"threshold": reference.threshold} if reference.takes_threshold else {})
+    about, names = description.about(), description.input_names()
+    about |= {"threshold": reference.threshold} if reference.takes_threshold else {}
     with isolated(), trained.code.importable(), torch.no_grad():
+        whole, original = (
+            Whole(task, description, kind).eval() for task, kind in ((module, dtype), (reference, reference.dtype))
+        )
         try:
             # The exporters print their progress, and a failed trace in full.
             with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                example = (description.inputs.examples(3, dtype),)
-                program = torch.export.export(module, example, dynamic_shapes=({0: torch.export.Dim.DYNAMIC},))
-                content, loaded = WRITERS[format](program, about)
-                examples = [description.inputs.examples(rows, dtype) for rows in CHECKED_BATCHES]
-                answers = [(x, loaded(x)) for x in examples]
+                example = whole.examples(3, dtype)
+                axes = [dict.fromkeys(free, torch.export.Dim.DYNAMIC) for free in whole.free_axes()]
+                program = torch.export.export(whole, example, dynamic_shapes=(tuple(axes),))
+                content, loaded = WRITERS[format](program, about, dict(zip(names, whole.free_axes())))
+                answers = [(x, loaded(*x)) for x in (whole.examples(rows, dtype) for rows in CHECKED_BATCHES)]
         except Exception as error:
             reason = str(error).strip().partition("\n")[0]
             advice = " It may work with --format pt2." * (format == "onnx")
             raise RunFailed(f"this model cannot be exported as {format}: {reason}{advice}") from None
         for x, answer in answers:
-            expected = reference(x)
+            expected = original(*x)
             expected, unit = expected.numpy(), reference.tolerance(expected).numpy()
             if answer.shape != expected.shape or not (np.abs(answer - expected) <= 2e-3 * unit).all():
-                raise RunFailed(f"the {format} model does not give the original's answers at batch size {len(x)}.")
+                raise RunFailed(f"the {format} model does not give the original's answers at batch size {len(x[0])}.")
     with output as file:
         file.write(content)
     return target
 
 
-def _onnx(program: Any, about: dict[str, Any]) -> tuple[bytes, Loaded]:
+def _onnx(program: Any, about: dict[str, Any], inputs: dict[str, dict[int, str]]) -> tuple[bytes, Loaded]:
     import onnxruntime
 
     output = "probabilities" if "classes" in about else "values"
     exported = torch.onnx.export(
-        program, input_names=["input"], output_names=[output], verbose=False, dynamic_shapes=({0: "batch"},)
+        program, input_names=[*inputs], output_names=[output], verbose=False, dynamic_shapes=(*inputs.values(),)
     )
     assert exported is not None
     proto = exported.model_proto
@@ -82,16 +85,16 @@ def _onnx(program: Any, about: dict[str, Any]) -> tuple[bytes, Loaded]:
         proto.metadata_props.add(key=key, value=json.dumps(value, ensure_ascii=False))
     content = proto.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    return content, lambda x: session.run(None, {"input": x.numpy()})[0]
+    return content, lambda *x: session.run(None, {name: each.numpy() for name, each in zip(inputs, x)})[0]
 
 
-def _pt2(program: Any, about: dict[str, Any]) -> tuple[bytes, Loaded]:
+def _pt2(program: Any, about: dict[str, Any], inputs: dict[str, dict[int, str]]) -> tuple[bytes, Loaded]:
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)
     buffer = io.BytesIO()
     torch.export.save(program, buffer, extra_files={"metadata.json": json.dumps(about)})
     module = torch.export.load(io.BytesIO(buffer.getvalue())).module()
-    return buffer.getvalue(), lambda x: module(x).numpy()
+    return buffer.getvalue(), lambda *x: module(*x).numpy()
 
 
 WRITERS = {"onnx": _onnx, "pt2": _pt2}

@@ -8,6 +8,7 @@ from trainkit.config.tree import Config
 from trainkit.config.validate import AUTO
 from trainkit.data import folds
 from trainkit.data.dataset import Data
+from trainkit.data.media.items import IMAGE
 from trainkit.data.seeds import derive, seed_globals
 from trainkit.errors import Mistake, counted
 from trainkit.files import shown
@@ -64,7 +65,8 @@ def after_loading(config: Config, data: Data) -> None:
     if config["folds"] == AUTO:
         val = data.splits.get("val")
         rows = sum(len(split) for name, split in data.splits.items() if name != "test")
-        config.values["folds"] = len(val.edges) - 1 if val and val.edges else folds.afforded(rows)
+        pixels = any(items.kind == IMAGE for items in data.splits["train"].media.values())
+        config.values["folds"] = len(val.edges) - 1 if val and val.edges else 1 if pixels else folds.afforded(rows)
 
 
 def member(config: Config, recipe: Recipe, whole: Data, number: int) -> TaskRecipe:

@@ -18,5 +18,10 @@ class Options:
     prune: Callable[[int, int, float], bool] = lambda epoch, epochs, score: False
     loaded: dict[str, Any] | None = None  # data kept between runs
 
+    @property
+    def is_silent(self) -> bool:
+        """A sweep's workers are quiet, yet a long wait for features has to be seen."""
+        return self.quiet and self.loaded is None
+
     def cores_each(self, config: Config) -> int:
         return max(1, self.cores // config["device"]["count"])

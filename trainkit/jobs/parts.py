@@ -25,9 +25,22 @@ def label(config: Config, group: str) -> str:
     return option_of(group, target) or target.rpartition(".")[2]
 
 
+def is_pretrained(config: Config) -> bool:
+    return option_of("model", config["model"]["_target_"]) == "pretrained"
+
+
+def is_tuned(config: Config) -> bool:
+    return is_pretrained(config) and config["model"]["finetune"]
+
+
+def model_node(config: Config) -> Values:
+    """Without the keys that say how its inputs are made."""
+    return without(config["model"], *["image", "text", "finetune"] * is_pretrained(config))
+
+
 def build_model(config: Config, description: Description, device: torch.device) -> nn.Module:
     with refusals(f"model '{label(config, 'model')}'"):
-        model = instantiate(config["model"], description.sizes())
+        model = instantiate(model_node(config), description.sizes())
     if not isinstance(model, nn.Module):
         raise Mistake(f"model._target_ must give an nn.Module, but gives a {type(model).__name__}.")
     return model.to(devices.weight_dtype(str(config["precision"]))).to(device)

@@ -14,6 +14,7 @@ from trainkit.data.splits import Inherited, Kept, Splitter
 from trainkit.data.targets import CLASSIFICATION, MULTILABEL, REGRESSION, Purpose
 from trainkit.errors import Mistake
 from trainkit.files import shown
+from trainkit.jobs.parts import is_pretrained
 from trainkit.runs import kept, migration
 from trainkit.runs.folder import RunFolder, open_run
 
@@ -33,9 +34,8 @@ def purpose_of(config: Config) -> Purpose:
     loss, task = config.values.get("loss", {}), config["data"].get("task")
     suits = SUITS.get(option_of("loss", loss.get("_target_")) or loss.get("_target_", ""))
     ignored = loss.get("ignore_index", None if suits in (MULTILABEL, REGRESSION) else -100)
-    return Purpose(
-        task, suits, ignored, config.has_own("model"), config.has_own("loss") and not suits, untouched=not loss
-    )
+    own = config.has_own("model"), config.has_own("loss") and not suits
+    return Purpose(task, suits, ignored, *own, untouched=not loss, reads_text=is_pretrained(config))
 
 
 def load_data(config: Config, loaded: dict[str, Data] | None = None) -> Data:
@@ -104,11 +104,11 @@ def _read_as_stored(config: Config, splitter: Splitter, folder: RunFolder) -> Da
     def read(stored: Kept) -> Data:
         return _read(config, replace(splitter, kept=stored))
 
-    stored = Kept(kept.description(folder), None if old else kept.rows(folder), fingerprint, refusal)
+    stored = Kept(kept.description(folder).as_read(), None if old else kept.rows(folder), fingerprint, refusal)
     if old:
         from trainkit.runs.old_splits import with_rows
 
         stored = with_rows(stored, splitter, config["data"], read)
     if (data := read(stored)).fingerprint != stored.fingerprint:
         raise Mistake(refusal)
-    return data
+    return replace(data, description=replace(data.description, media=stored.description.media))

@@ -19,7 +19,7 @@ from trainkit.data.splits import INHERITED
 from trainkit.devices import Ranks
 from trainkit.engines import speed
 from trainkit.errors import Problems
-from trainkit.jobs import folds, monitoring, optimizing, own_module, suiting
+from trainkit.jobs import folds, media, monitoring, optimizing, own_module, sizing, suiting
 from trainkit.jobs.options import Options
 from trainkit.jobs.parts import build_model, build_task
 from trainkit.jobs.reading import load_data
@@ -62,7 +62,7 @@ def make_recipe(
     if config["folds"] > 1:
         recipe = folds.together(config, recipe, whole)
     if init and config["init"]:
-        recipe = _start_from(config["init"], recipe)
+        recipe = start_from(config["init"], recipe)
     return replace(recipe, notes=(*notes, *recipe.notes))
 
 
@@ -86,10 +86,13 @@ def _assemble(config: Config, options: Options, ranks: Ranks, device: torch.devi
     own_module.after_loading(config, data, batch_size)
     if not data.splits and config["model"]["_target_"] == AUTO:
         own_module.refuse_loaders(data)
+    if one_image := media.is_one_image(config, data):
+        data = media.attach(config, data, device, options.is_silent)
     chose_loss = bool(data.splits) and suiting.follow_the_data(config, data.description)
-    data, sizes = suiting.suit_fields(config, data), {"full": rows, AUTO: suiting.auto_batch_size(config, rows)}
-    batch_size = min(sizes.get(batch_size, batch_size) or 1, rows)
-    suiting.suit_the_table_model(config, data.description.target, rows, batch_size)
+    data = suiting.suit_fields(config, data)
+    data = data if one_image else media.attach(config, data, device, options.is_silent)
+    batch_size = sizing.batch_size(config, data.description, batch_size, rows)
+    sizing.suit(config, data.description, rows, batch_size)
     problems += suiting.check_augment(augment := Augment(**config["data"]["augment"]), data)
 
     # Lightning's seed_everything(seed) gives a user's own module just these generators.
@@ -153,7 +156,7 @@ def _try_out(config: Config, recipe: TaskRecipe, record: Values) -> TaskRecipe:
     return replace(recipe, notes=tuple(unchecked))
 
 
-def _start_from(init: str, recipe: Recipe) -> Recipe:
+def start_from(init: str, recipe: Recipe) -> Recipe:
     """Only weights are read, so no code of that run's is ever run."""
     if isinstance(recipe, ModuleRecipe):
         module_trials.set_up(recipe)

@@ -13,7 +13,7 @@ from trainkit.config.usercode import UserCode
 from trainkit.data.splits import Inherited
 from trainkit.files import write
 from trainkit.jobs import ranks
-from trainkit.jobs.parts import label
+from trainkit.jobs.parts import is_tuned, label
 from trainkit.runs import checkpoints, kept, trust
 from trainkit.runs.folder import RunFolder
 from trainkit.runs.provenance import provenance
@@ -35,7 +35,7 @@ def new_run(config: Config, recipe: Recipe, code: UserCode) -> Iterator[RunFolde
         write_config(folder, config, str(Path.cwd()), config.vouched)
         kept.store(folder, recipe.data)
         folder.write_metrics("running", Progress(recipe.epochs).metrics())
-        if config["init"]:  # so that a resume does not need the other run
+        if config["init"] or is_tuned(config):  # so that a resume does not need the other run
             checkpoints.save(folder.last, state_of(recipe, None).last_checkpoint())
         record = {
             "choices": config.choices | {group: label(config, group) for group in COMPONENTS},

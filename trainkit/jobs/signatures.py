@@ -6,6 +6,7 @@ from trainkit.config.validate import AUTO
 from trainkit.data.description import Description
 from trainkit.data.fields import Columns, Target
 from trainkit.jobs import optimizing
+from trainkit.jobs.parts import model_node
 from trainkit.jobs.reading import data_node
 
 
@@ -14,7 +15,7 @@ def check_signatures(config: Config) -> list[str]:
     schedule = config.values.get("schedule")
     nodes = {
         "data": (data_node(config), ["splitter", "purpose", *["batch_size"] * config.has_own_module]),
-        "model": (config["model"], sizes),
+        "model": (model_node(config), sizes),
         "optim": (without(config.values.get("optim", {}), "groups"), ["params"]),
         "schedule": (schedule and without(schedule, "interval"), optimizing.SCHEDULE_OFFERS),
         "trainer": (config["trainer"] | {"_target_": "pytorch_lightning.Trainer"}, []),

@@ -1,6 +1,5 @@
 """What is settled from the data, and from a first look at the model."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -14,15 +13,13 @@ from trainkit.config.validate import AUTO, validate
 from trainkit.data.augment import Augment
 from trainkit.data.dataset import Data
 from trainkit.data.description import PROBABILITIES, Description
-from trainkit.data.fields import Columns, Quantity, Target
+from trainkit.data.fields import Columns, Mixed, Quantity
 from trainkit.data.nested import moved
 from trainkit.errors import Mistake, Problems
+from trainkit.jobs import sizing
 from trainkit.jobs.parts import label
 from trainkit.jobs.signatures import check_signatures
 from trainkit.tasks import Task, probe
-
-ROWS_FOR_ALL_EPOCHS = 4000
-AVERAGED = 0.1  # about this share of a run's steps count in the table model's weights
 
 
 def follow_the_data(config: Config, description: Description) -> bool:
@@ -46,7 +43,7 @@ def follow_the_data(config: Config, description: Description) -> bool:
 def suit_fields(config: Config, data: Data) -> Data:
     """To the model and to data.scale_target; either way, since a sweep's trial reads its data as another stored it."""
     inputs, target, train = data.description.inputs, data.description.target, data.splits.get("train")
-    in_logs, built_in = config["data"].get("scale_target") == "log", is_the_table_model(config)
+    in_logs, built_in = config["data"].get("scale_target") == "log", sizing.is_embedded(config, inputs)
     if in_logs and not isinstance(target, Quantity):
         raise Mistake("data.scale_target=log needs a quantity as the target. Set data.task=regression, or remove it.")
     if train and isinstance(inputs, Columns):
@@ -59,37 +56,10 @@ def suit_fields(config: Config, data: Data) -> Data:
     return replace(data, description=replace(data.description, inputs=inputs, target=target))
 
 
-def is_the_table_model(config: Config) -> bool:
-    return (label(config, "data"), label(config, "model")) == ("table", "mlp") and bool(config["model"].get("features"))
-
-
-def auto_batch_size(config: Config, rows: int) -> int:
-    """A power of two from 32 to 1,024 that gives an epoch about a hundred steps.
-
-    The table model gains from more steps, and the compiled engine makes them cheap.
-    """
-    wanted = math.isqrt(rows // 2) if is_the_table_model(config) else rows // 64
-    return min(max(1 << wanted.bit_length() >> 1, 32), 1024)
-
-
-def suit_the_table_model(config: Config, target: Target, rows: int, batch_size: int) -> None:
-    """It needs fewer passes over a large table. Dropout would blur a quantity that its inputs give closely.
-
-    Its best epoch often comes while the rate is high, and an average of the weights is then much steadier.
-    """
-    if not is_the_table_model(config):
-        return
-    if config["model"].get("dropout") is None and isinstance(target, Quantity):
-        config.values["model"] = config["model"] | {"dropout": 0.0}
-    if "epochs" not in config.chosen() and rows > ROWS_FOR_ALL_EPOCHS:
-        config.values["epochs"] = math.ceil(config["epochs"] * (ROWS_FOR_ALL_EPOCHS / rows) ** 0.3)
-    steps = config["epochs"] * rows / batch_size / config["accumulate"]
-    if "ema" not in config.chosen() and AVERAGED * steps > 2:
-        config.values["ema"] = round(1 - 1 / (AVERAGED * steps), 6)
-
-
 def check_augment(augment: Augment, data: Data) -> list[str]:
     inputs = data.description.inputs
+    if augment and isinstance(inputs, Mixed):
+        return ["data.augment needs a table whose images are its only input. Remove it."]
     if augment and not inputs.IS_TENSOR:
         return ["data.augment cannot reach into the batches of your own code. Augment them in your Dataset."]
     if augment and not inputs.IS_IMAGE:

@@ -13,7 +13,9 @@ from trainkit.errors import Interrupted, Mistake, RunFailed
 from trainkit.files import shown
 from trainkit.jobs import ranks, saving, telling
 from trainkit.jobs.guard import explained, guarded
+from trainkit.jobs.head import with_trained_head
 from trainkit.jobs.options import Options
+from trainkit.jobs.parts import is_tuned
 from trainkit.jobs.recipe import make_recipe
 from trainkit.runs.folder import RunFolder
 from trainkit.training import fit, pictures
@@ -27,6 +29,8 @@ def train(config: Config, options: Options) -> RunFolder:
     """Starts a run. Whatever is wrong with the config or the data is raised before a folder exists."""
     with guarded(config) as code, ranks.joined(config) as team:
         recipe = make_recipe(config, options, team)
+        if is_tuned(config) and not config["init"]:
+            recipe = with_trained_head(config, recipe, options, train)
         with options.stop.on_signals(), saving.new_run(config, recipe, code) as folder:
             run(config, recipe, code, folder, None, options)
         telling.results(folder, options.quiet or team.rank > 0)

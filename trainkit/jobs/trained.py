@@ -17,10 +17,13 @@ from trainkit.config.overrides import Override
 from trainkit.config.tree import Config
 from trainkit.config.usercode import UserCode
 from trainkit.data.dataset import Data, Inputs, Split
+from trainkit.data.fields.media import Place
 from trainkit.data.inputs import read_inputs
+from trainkit.data.media import encoding
 from trainkit.engines import speed
 from trainkit.errors import Mistake
 from trainkit.files import shown
+from trainkit.jobs import media
 from trainkit.jobs.parts import build_model, build_task, join
 from trainkit.jobs.predictions import Predictions
 from trainkit.jobs.reading import load_data
@@ -30,14 +33,28 @@ from trainkit.tasks import Ensemble, Task
 from trainkit.tasks.outputs import gathered
 from trainkit.training.isolation import isolated
 
-WHERE = ("data.path", "data.test_path")
-READING = ("data.missing", "data.encoding", "data.decimal", "data.dayfirst", "data.sheet", "data.header")
+WHERE = ("data.path", "data.test_path", "data.image_root")
+READING = (
+    "data.missing",
+    "data.encoding",
+    "data.decimal",
+    "data.dayfirst",
+    "data.sheet",
+    "data.header",
+    "data.image_root",
+)
 
 
 class Trained:
     def __init__(self, folder: RunFolder, config: Config) -> None:
         self.folder, self.config, self.code = folder, config, UserCode(config)
-        self.description = kept.description(folder)
+        self.description = media.with_backbones_of(config, kept.description(folder))
+
+    def moved(self, overrides: Sequence[Override]) -> tuple["Trained", list[Override]]:
+        """With its backbones where `overrides` say that they are; and the rest of those."""
+        mine = [override for override in overrides if override.key in stored.BACKBONES]
+        trained = Trained(self.folder, stored.changed(self.config, mine, stored.BACKBONES)[0]) if mine else self
+        return trained, [override for override in overrides if override not in mine]
 
     def plain(self, device: str = "cpu") -> Task:
         """A new copy of the model with its best weights, and none of the speed-ups."""
@@ -74,8 +91,9 @@ class Trained:
         """`decided` keeps the choice among the probabilities, in place of them all."""
         task = self.with_threshold(overrides)
         task.refuse_answers("predict")
-        split = (inputs := self._read(source, overrides, labelled=False)).split()
+        inputs = self._read(source, overrides, labelled=False)
         with isolated(), self.code.importable():
+            split = self._split(inputs)
             answers = (
                 pair[0] for pair in task.answers(split, speed.for_predicting(task, len(split), self.config["fast"]))
             )
@@ -106,13 +124,29 @@ class Trained:
         """The run's own data; or `source`, as a test split."""
         if source is not None:
             inputs = self._read(source, overrides, labelled=True)
-            return Data("", self.description, {"test": inputs.split()}, "", origin=lambda _, rows: inputs.origin(rows))
+            return Data(
+                "", self.description, {"test": self._split(inputs)}, "", origin=lambda _, rows: inputs.origin(rows)
+            )
         config = stored.changed(self.config, overrides, (*WHERE, "threshold"))[0]
         try:
-            return load_data(config).described(self.description)
+            data = load_data(config)
         except Mistake as mistake:
             mistake.add_note("A run keeps no copy of its data. If that has moved, add data.path=NEW; or give INPUT.")
             raise
+        return (encoding.encode(data, self.description, self._place) if self.description.media else data).described(
+            self.description
+        )
+
+    @property
+    def _place(self) -> Place:
+        return Place(self.task.device, self.task.terms.precision)
+
+    def _split(self, inputs: Inputs) -> Split:
+        if not self.description.media:
+            return inputs.split()
+        return encoding.split_of(
+            inputs.split(), encoding.encoded(self.description, inputs.x, inputs.media, self._place)
+        )
 
     def with_threshold(self, overrides: Sequence[Override]) -> Task:
         config, changes = stored.changed(self.config, [o for o in overrides if o.key == "threshold"], ["threshold"])
@@ -155,7 +189,7 @@ class Trained:
         for name in (key.removeprefix("data.") for key in changes if key in READING):
             value = config["data"][name]
             reading[name] = [value] if name == "missing" and isinstance(value, str) else value
-        inputs = read_inputs(replace(self.description, reading=reading), source, labelled)
+        inputs = read_inputs(replace(self.description.as_read(), reading=reading), source, labelled)
         for note in inputs.notes:
             console.say(note)
         return inputs

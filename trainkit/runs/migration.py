@@ -7,7 +7,7 @@ from trainkit.runs.folder import FORMAT, Folder
 
 Values = dict[str, Any]
 # For each kind of data, the keys that format 1 did not have, with the values that give its behaviour.
-NEW_READING: Values = {"header": "auto", "not_missing": []}
+NEW_READING: Values = {"header": "auto", "not_missing": [], "image_root": None}
 NEW_DATA_KEYS: dict[str, Values] = {
     "trainkit.data.tables.table": NEW_READING | {"scale_target": True, "label_separator": None},
     "trainkit.data.arrays.arrays": {"scale_target": True},
@@ -59,6 +59,8 @@ def description(values: Values, folder: Folder) -> Values:
         inputs |= {key: values[key] for key in ("gaps", "quantiles", "levels")}
         inputs |= {
             "field": "columns",
+            "media": [],
+            "blocks": {},
             "edges": [],
             "lines": [],
             "seen": None,
@@ -85,7 +87,7 @@ def description(values: Values, folder: Folder) -> Values:
         target |= {"field": "quantity", "center": values["target_center"], "scale": values["target_scale"], "span": []}
         target |= {"offset": [], "floor": []}
     found = {"source": kind, "inputs": inputs, "target": target, "reading": reading}
-    return found | {"output": "scores", "class_axis": None, "members": []}
+    return found | {"output": "scores", "class_axis": None, "members": [], "media": []}
 
 
 def _column(column: Values) -> Values:

@@ -10,6 +10,7 @@ from trainkit.data.dataset import Pair, Split
 from trainkit.data.description import Description
 from trainkit.data.fields import Quantity
 from trainkit.data.fields.scaling import needs_double
+from trainkit.data.nested import leaves
 from trainkit.errors import Mistake
 from trainkit.tasks import findings
 from trainkit.tasks.findings import Findings
@@ -103,7 +104,7 @@ class Regression(Task, target=Quantity):
         return (answers if self.needs_double else answers.to(like.dtype)).reshape(like.shape)
 
     def forward(self, x: Tensor) -> Tensor:
-        output = self.shaped(called(self.model, self.preprocess(x)), x.shape[0])
+        output = self.shaped(called(self.model, self.preprocess(x)), leaves(x)[0].shape[0])
         return self.answer(output.double() if self.needs_double else output)
 
     def tolerance(self, answers: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from trainkit.data.batches import Batch, Scoring
 from trainkit.data.dataset import Pair, Split
 from trainkit.data.description import PROBABILITIES, SCORES, UNKNOWN, Description
 from trainkit.data.fields import Target
-from trainkit.data.nested import moved
+from trainkit.data.nested import leaves, moved
 from trainkit.errors import Mistake
 from trainkit.tasks.findings import Findings
 from trainkit.tasks.outputs import Forward, broadcasts, called, ends_in_sigmoid
@@ -361,7 +361,7 @@ class Task(nn.Module):
             yield self.answer(output.cpu().double()), None if batch.y is None else batch.y.cpu()
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.answer(self.shaped(called(self.model, self.preprocess(x)), x.shape[0]))
+        return self.answer(self.shaped(called(self.model, self.preprocess(x)), leaves(x)[0].shape[0]))
 
     def refuse_answers(self, verb: str) -> None:
         """Raises where the model's output has no meaning that trainkit knows."""

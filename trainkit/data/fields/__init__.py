@@ -6,6 +6,7 @@ from trainkit.data.fields.classes import Classes
 from trainkit.data.fields.columns import Columns
 from trainkit.data.fields.field import Field, Input, Target
 from trainkit.data.fields.labels import Labels
+from trainkit.data.fields.media import Frozen, Medium, Mixed, Ngrams, Pixels, Tuned
 from trainkit.data.fields.positions import Positions
 from trainkit.data.fields.quantity import Quantity
 
@@ -15,11 +16,17 @@ __all__ = [
     "Classes",
     "Columns",
     "Field",
+    "Frozen",
     "Image",
     "Input",
     "Labels",
+    "Medium",
+    "Mixed",
+    "Ngrams",
+    "Pixels",
     "Positions",
     "Quantity",
     "Target",
+    "Tuned",
     "Unread",
 ]

@@ -116,17 +116,9 @@ class Image(Array):
         return super().read(x, what)
 
     def about(self) -> dict[str, Any]:
-        from trainkit.data import decode, depth
+        from trainkit.data import decode
 
-        decoding = {
-            "mode": "L" if self.raw_shape[0] == 1 else "RGB",
-            "draft": decode.draft_side(self.raw_shape),
-            "upright": True,
-            "ranges": {"uint16": depth.FULL_RANGE} | self.ranges,
-            "background": "white",
-            "resample": decode.FILTER.name,
-        }
-        return super().about() | ({"image": decoding} if self.takes_files else {})
+        return super().about() | ({"image": decode.described(self.raw_shape, self.ranges)} if self.takes_files else {})
 
 
 class Standardise(Scaling):

@@ -29,6 +29,8 @@ class Columns(Input):
     gaps: list[int] = field(default_factory=list)  # numbers that get an "is missing" input
     quantiles: list[list[float]] = field(default_factory=list)  # of each number's distinct values, once scaled
     levels: list[int] = field(default_factory=list)  # one-hot width of each category column
+    media: list[dict[str, Any]] = field(default_factory=list)  # columns of text or images: `name`, `type` and `root`
+    blocks: dict[str, int] = field(default_factory=dict)  # their features, which end a raw row, and pass unchanged
     # For the built-in model alone. It gets each number once more, not bent; and a large category as one number.
     edges: list[list[float]] = field(default_factory=list)  # its own `quantiles`
     lines: list[list[float]] = field(default_factory=list)  # the slope and shift that standardise each scaled number
@@ -53,7 +55,12 @@ class Columns(Input):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (len(self.center) + len(self.lines) + len(self.gaps) + sum(self.hot) + len(self.seen or ()),)
+        own = len(self.center) + len(self.lines) + len(self.gaps) + sum(self.hot) + len(self.seen or ())
+        return (own + self.in_blocks,)
+
+    @property
+    def in_blocks(self) -> int:
+        return sum(self.blocks.values())
 
     def for_the_built_in_model(self, x: np.ndarray, train: np.ndarray) -> "Columns":
         numbers, labels = len(self.center), [column["levels"] for column in self.columns if column["levels"]]
@@ -79,11 +86,12 @@ class Columns(Input):
         return self.columns
 
     def sizes(self) -> dict[str, Any]:
-        return super().sizes() | {"quantiles": self.edges or self.quantiles, "seen_levels": self.seen}
+        own = {"quantiles": self.edges or self.quantiles, "seen_levels": self.seen, "media_width": self.in_blocks}
+        return super().sizes() | own
 
-    def groups(self) -> dict[str, list[int]]:
-        places = itertools.count()
-        return {each["name"]: list(itertools.islice(places, len(each["parts"]) or 1)) for each in self.columns}
+    def groups(self) -> dict[str, tuple[int, Any]]:
+        places, widths = itertools.count(), {each["name"]: len(each["parts"]) or 1 for each in self.columns}
+        return {name: (0, list(itertools.islice(places, width))) for name, width in (widths | self.blocks).items()}
 
     def module(self, dtype: torch.dtype) -> "Encode":
         return Encode(self, dtype)
@@ -133,6 +141,8 @@ class Encode(Scaling):
         if len(self.hot_code):
             # An unseen category has no code, and so lights none of its column's inputs.
             parts.append(x.index_select(1, self.hot_column) == self.hot_code)
+        if self.field.blocks or not (parts or self.field.seen):
+            parts.append(x[:, self.field.raw_shape[0] - self.field.in_blocks :])
         if self.field.seen:
             rows = (codes := x.index_select(1, self.large)) + self.starts[:-1]
             parts.append(torch.where((codes >= 0) & (rows < self.starts[1:]), rows, 0))

@@ -73,10 +73,10 @@ class Input(Field):
             "in_channels": self.shape[0],
         }
 
-    def groups(self) -> dict[str, list[int]]:
-        """The places in a raw row that each of the user's columns fills. Empty where there are no columns."""
+    def groups(self) -> dict[str, tuple[int, Any]]:
+        """Each of the user's columns: its tensor among the raw ones, and its places there."""
         flat = self.IS_TENSOR and len(self.raw_shape) == 1
-        return {f"x{place}": [place] for place in range(self.raw_shape[0] if flat else 0)}
+        return {f"x{place}": (0, [place]) for place in range(self.raw_shape[0] if flat else 0)}
 
     def module(self, dtype: torch.dtype) -> nn.Module:
         """From raw inputs to the model's. The same one serves training, prediction and export."""

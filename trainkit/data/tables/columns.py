@@ -220,13 +220,13 @@ def side_by_side(work: Callable[[T], R], parts: Iterable[T]) -> list[R]:
     return results
 
 
-def by_rows(columns: list[np.ndarray], dtype: str) -> np.ndarray:
+def by_rows(columns: list[np.ndarray], dtype: str, rows: int) -> np.ndarray:
     """(rows, columns), put together a cache-sized block at a time."""
-    x = np.empty((len(columns[0]) if columns else 0, len(columns)), dtype)
+    x = np.empty((rows, len(columns)), dtype)
 
     @np.errstate(over="ignore")  # beyond float32 is as far out as preprocessing lets any value count
     def fill(start: int) -> None:
         x[start : start + 8000] = np.array([column[start : start + 8000] for column in columns], dtype).T
 
-    side_by_side(fill, range(0, len(x), 8000))
+    side_by_side(fill, range(0, rows if columns else 0, 8000))
     return x

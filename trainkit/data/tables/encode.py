@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from trainkit.data.dataset import Inputs, has_target
 from trainkit.data.description import Description
 from trainkit.data.fields import Columns
-from trainkit.data.tables import report, target
+from trainkit.data.tables import media, report, target
 from trainkit.data.tables.cells import is_whole
 from trainkit.data.tables.columns import LABELS, Column, Reader, by_rows, side_by_side
 from trainkit.data.tables.files import from_memory, read_file
@@ -30,7 +30,7 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
     if isinstance(source, Path):
         labels = {level.casefold() for column in columns_of(description).columns for level in column["levels"]}
         labels |= set(map(str.casefold, description.target.classes))
-        names = [column["name"] for column in columns_of(description).columns]
+        names = [column["name"] for column in (*columns_of(description).columns, *columns_of(description).media)]
         sheet = read_file(source, reading, Expected(names, stored["header_rows"], labels))
     else:
         sheet = from_memory(source, reading)
@@ -43,9 +43,9 @@ def encode(description: Description, source: Any, labelled: bool) -> Inputs:
     return read(description, Reader(sheet, reading, mark if separator == sheet.separator else None), labelled)
 
 
-def own_table(description: Description, path: Path) -> Reader:
+def own_table(description: Description, path: Path, image_root: str | None = None) -> Reader:
     """The run's own file, opened just as it was the first time."""
-    reading = replace(_reading(description), header=description.reading["header_rows"])
+    reading = replace(_reading(description), header=description.reading["header_rows"], image_root=image_root)
     names = description.target.names
     return Reader(read_file(path, reading, Expected(names)).with_target(names), reading)
 
@@ -54,7 +54,7 @@ def _reading(description: Description) -> Reading:
     return Reading(**{field.name: description.reading[field.name] for field in fields(Reading)})
 
 
-def read(description: Description, reader: Reader, labelled: bool) -> Inputs:
+def read(description: Description, reader: Reader, labelled: bool, own: bool = False) -> Inputs:
     sheet, columns = reader.sheet, [Column(**column) for column in columns_of(description).columns]
     if not len(sheet.lines):
         raise Mistake(f"{sheet.name} has no rows.")
@@ -65,7 +65,12 @@ def read(description: Description, reader: Reader, labelled: bool) -> Inputs:
 
     found = side_by_side(values, columns)
     _refuse_other_percentages(description, reader, columns, found)
-    result = Inputs(by_rows([each for inputs in found for each in inputs], description.inputs.raw_dtype))
+    result = Inputs(
+        by_rows([each for inputs in found for each in inputs], description.inputs.raw_dtype, len(sheet.lines))
+    )
+    for each in columns_of(description).media:
+        name = sheet.require(each["name"])
+        result.media[each["name"]] = media.read(reader, name, each["type"], each["root"], own)[0]
     result.notes = [*sheet.notes, *sorted(reader.notes.values())]
     for column, (codes, *_) in zip(columns, found):
         if column.type in LABELS and (unseen := int(np.sum(codes < 0))):

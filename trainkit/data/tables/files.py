@@ -27,6 +27,12 @@ TICKS = {"s": 1, "ms": 10**3, "us": 10**6, "ns": 10**9}  # in a second
 
 
 def read_file(path: Path, reading: Reading, expected: Expected) -> Sheet:
+    sheet = _read_file(path, reading, expected)
+    sheet.folder = path.absolute().parent
+    return sheet
+
+
+def _read_file(path: Path, reading: Reading, expected: Expected) -> Sheet:
     if not path.is_file():
         siblings = [other.name for other in path.parent.glob("*.*")]
         advice = suggest(path.name, siblings) if siblings and not path.exists() else ""

@@ -16,6 +16,7 @@ def fit(
     columns: list[Column],
     values: dict[str, np.ndarray],
     train: np.ndarray,
+    rows: int,
     left_out: dict[str, str],
 ) -> np.ndarray:
     """Fills in `inputs` from the `train` rows, and returns every row in its raw form."""
@@ -43,7 +44,7 @@ def fit(
             left_out[column.name] = "constant"
     inputs.raw_shape = [len(raw)]
     inputs.raw_dtype = "float64" if needs_double(inputs.center, inputs.scale) else "float32"
-    return by_rows(raw, inputs.raw_dtype)
+    return by_rows(raw, inputs.raw_dtype, rows)
 
 
 def fit_numbers(inputs: Columns, values: np.ndarray, train: np.ndarray) -> bool:

@@ -1,4 +1,4 @@
-"""Columns that name their rows, or tell of them in prose, and so are nothing to learn from."""
+"""Columns that name their rows, or tell of them in prose, and so are no categories."""
 
 import re
 
@@ -13,6 +13,9 @@ from trainkit.data.targets import FEW
 ID, FREE_TEXT, CATEGORY = "id", "free text", "category"
 ID_NAME = re.compile(r"(^|[^a-zA-Z])(?i:id|uuid|guid|index|rowid|row ?number|serial)$|[a-z](Id|ID)$|^(?i:id)[^a-zA-Z]")
 MEASURE_NAME = re.compile(r"(?i).[ _]?index$")  # a heat index
+UNSPACED = re.compile(
+    "[\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]"
+)  # a word is about two of these
 SAVED_INDEX = re.compile(r"Unnamed: \d+(\.\d+)?|__index_level_\d+__|level_0")  # pandas' names for it
 
 
@@ -27,7 +30,7 @@ def of_text(name: str, cells: Cells) -> str:
         return CATEGORY
     present = cells.text().drop_null()
     distinct = pc.count_distinct(present).as_py()
-    words = np.mean([len(text.split()) for text in cells.sample.to_pylist()])
+    words = np.mean([len(text.split()) + len(UNSPACED.findall(text)) // 2 for text in cells.sample.to_pylist()])
     if words > 3 and distinct > max(5, len(present) / 8):
         return FREE_TEXT
     if distinct > max(FEW if distinct < len(present) else 5, len(present) / 2):

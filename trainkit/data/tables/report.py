@@ -16,10 +16,17 @@ from trainkit.errors import counted, listing
 
 SAMPLE_ROWS, MOST_INPUTS = 5000, 300  # looked at for suspicious columns
 PLURALS = {"number": "numbers", "category": "categories", "boolean": "booleans", "date": "dates", "time": "times"}
+PLURALS |= {"text": "texts", "image": "images"}
 
 
 def left_out(reasons: dict[str, str]) -> str:
     return "left out: " + listing(f"{name} ({reason})" for name, reason in reasons.items()) if reasons else ""
+
+
+def unused_text(reasons: dict[str, str]) -> list[str]:
+    names = [name for name, reason in reasons.items() if reason == ids.FREE_TEXT]
+    setting = names and shlex.quote(f"data.types.{names[0]}=text")
+    return [f"note: {listing(names, 3)} added nothing in a quick trial. To use it anyway, set {setting}"] * bool(names)
 
 
 def readings(notes: list[str]) -> list[str]:
@@ -54,10 +61,11 @@ def _owners(inputs: Columns) -> list[Column]:
 
 
 def columns(inputs: Columns, x: np.ndarray, reasons: dict[str, str]) -> list[str]:
-    kinds = Counter(column["type"] for column in inputs.columns)
+    every = [*inputs.columns, *inputs.media]
+    kinds = Counter(column["type"] for column in every)
     lines = [f"{len(x):,} rows, {counted(kinds.total(), 'feature')}"]
     for kind in (kind for kind in PLURALS if kinds[kind]):
-        names = listing((column["name"] for column in inputs.columns if column["type"] == kind), 8)
+        names = listing((column["name"] for column in every if column["type"] == kind), 8)
         lines.append(f"{kinds[kind]:,} {PLURALS[kind] if kinds[kind] > 1 else kind}: {names}")
     gaps, empty = {}, np.isnan(x).sum(0)
     for index, column in enumerate(_owners(inputs)):

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,7 @@ class Reading:
     header: int | str = AUTO
     not_missing: Sequence[str] = ()
     durations_in_seconds: bool = True  # or else in whatever unit the file has them
+    image_root: str | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Sheet:
     broken: list[int] = field(default_factory=list)  # lines that look like data, but have the wrong number of cells
     trained_on: Collection[str] = ()  # the columns of the run's own table: none of them stands in for another
     lists: dict[str, pa.ChunkedArray] = field(default_factory=dict)  # columns that serve only as a target's labels
+    folder: Path = field(default_factory=Path.cwd)  # that its paths start from
 
     def with_target(self, names: Collection[str]) -> "Sheet":
         for name in [name for name in self.lists if name.casefold() in map(str.casefold, names)]:

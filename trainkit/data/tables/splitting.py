@@ -2,13 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import combinations, islice
 
 import numpy as np
 import pyarrow.compute as pc
 
 from trainkit.data import copies
+from trainkit.data.media.items import Items
 from trainkit.data.splits import Rows, Splitter
 from trainkit.data.tables import series
 from trainkit.data.tables.cells import is_whole, to_numpy
@@ -46,6 +47,7 @@ class Splitting:
     columns: list[Column]
     values: dict[str, np.ndarray]
     left_out: dict[str, str]
+    images: list[Items] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.labels = self.y if self.y.ndim == 1 else None
@@ -130,4 +132,10 @@ class Splitting:
             long = np.append(to_numpy(pc.utf8_length(texts)) >= LONG_TEXT, False)[codes]
             found = copies.firsts(np.where(long, codes, -1 - np.arange(len(codes))))
             by_text.append(self.splitter.small_groups(found, self.held_out))  # a stock phrase joins nothing
+        for items in self.images:
+            codes = np.unique(np.array(items.keys), return_inverse=True)[1][self.kept]
+            present = np.array([value is not None for value in items.take(self.kept)])
+            compared.append(codes)
+            found = copies.firsts(np.where(present, codes, -1 - np.arange(len(codes))))
+            by_text.append(self.splitter.small_groups(found, self.held_out))
         return copies.joined(copies.improbable(copies.equal_rows(compared), compared), *by_text)

@@ -88,7 +88,7 @@ def _preprocessing(task: Task) -> tuple[tuple[Layer, ...], list[Tensor]] | None:
     size, count = math.prod(shape), module.center.numel()
     if type(module) is columns.Encode:
         lines, gaps, hot, large = map(len, (module.lines, module.gaps, module.hot_code, module.large))
-        layer = Encode(size, count, lines, gaps, hot, large, columns.CLIP, columns.FARTHEST)
+        layer = Encode(size, count, lines, gaps, hot, module.field.in_blocks, large, columns.CLIP, columns.FARTHEST)
         return (layer,), list(module.buffers())
     if not count:
         return None if module.pad else ((), [])

@@ -89,6 +89,7 @@ class Encode(Layer):
     lines: int
     gaps: int
     hot: int
+    passed: int  # the last of the inputs
     large: int
     clip: float
     farthest: float
@@ -97,7 +98,7 @@ class Encode(Layer):
 
     @property
     def outs(self) -> int:
-        return self.numbers + self.lines + self.gaps + self.hot + self.large
+        return self.numbers + self.lines + self.gaps + self.hot + self.passed + self.large
 
     def forward(self, f: Function, at: Site) -> None:
         center, scale, lines, gaps, columns, codes, large, starts = at.tensors
@@ -117,4 +118,5 @@ class Encode(Layer):
         flags = at.y + (self.numbers + self.lines)
         f.fill(flags, self.gaps, lambda i: at.x[gaps.of(INT)[i]].is_nan().where(1, f.zero))
         f.fill(flags + self.gaps, self.hot, lambda i: at.x[columns.of(INT)[i]].equals(codes[i]).where(1, f.zero))
-        f.fill(flags + (self.gaps + self.hot), self.large, level)
+        f.fill(flags + (self.gaps + self.hot), self.passed, lambda i: at.x[i + (self.ins - self.passed)])
+        f.fill(at.y + (self.outs - self.large), self.large, level)
