@@ -9,7 +9,7 @@ DEVICE ?= gpu
 run: install
 	$(BIN)/python -m trainkit model=lenet optim=adam $(ARGS)
 
-test: install
+test: .venv/tested
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 lint: install
@@ -23,6 +23,11 @@ gpu-check:
 	PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu_check.py --device "$(DEVICE)" --out "$(OUT)"
 
 install: .venv/installed
+
+# The tests also need the `pretrained` extra, which a first run should not have to wait for.
+.venv/tested: .venv/installed
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[pretrained]"
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -245,3 +245,24 @@ def customers(count=300, seed=0):
             "churn": np.where(age + 25 * (plan == "basic") > 60, "Yes", "No"),
         }
     )
+
+
+def tickets(count=300, seed=0):
+    """Messages whose topic gives their `team`, their `tags`, and with `hours` their `cost`."""
+    import pandas as pd
+
+    random = np.random.default_rng(seed)
+    topics, fillers = np.array(["invoice", "parcel", "password"]), ["my", "the", "a", "about", "please", "help", "with"]
+    topic, late, hours = random.integers(0, 3, count), random.random(count) < 0.4, random.normal(5, 1, count).round(2)
+    words = [
+        [*random.choice(fillers, 4), *[name] * 3, *["late"] * int(more)] for name, more in zip(topics[topic], late)
+    ]
+    return pd.DataFrame(
+        {
+            "message": [" ".join(random.permutation(each)) for each in words],
+            "hours": hours,
+            "team": np.array(["billing", "delivery", "access"])[topic],
+            "tags": [name + ";late" * int(more) for name, more in zip(topics[topic], late)],
+            "cost": 100 + 30 * topic + 10 * hours,
+        }
+    )

@@ -65,7 +65,7 @@ class Description:
             return found
         from trainkit.data.tables.metadata import metadata
 
-        return found | metadata(self.as_read())
+        return found | metadata(self.as_read(), found.get("media", []))
 
     def stored(self) -> dict[str, Any]:
         fields = {"inputs": self.as_read().inputs.stored(), "target": self.target.stored()}

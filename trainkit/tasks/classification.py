@@ -160,7 +160,8 @@ class Classification(Task, target=Classes):
         """Accuracy is blind to a rare class, and to class weights: an epoch that never predicts it may score best."""
         counts = self.target.counts(train.targets)
         rare = 2 * counts.min() * len(counts) < counts.sum()
-        return "loss" if weighted or rare or self.description.source == "table" else "accuracy"
+        is_a_table = self.description.source == "table" or self.description.media  # as a backbone's features are
+        return "loss" if weighted or rare or is_a_table else "accuracy"
 
     def errors(self, answers: Tensor, y: Tensor) -> Tensor:
         counted = (y >= 0) & (y < self.target.width)

@@ -98,7 +98,7 @@ class Recipe:
         return replace(self, data=self.data.to(self.device, room_for_data(self.device)))
 
     def batches(self) -> Batches:
-        values = self.batch_size * self.accumulate * self.data.description.sizes()["in_features"]
+        values = self.batch_size * self.accumulate * max(self.data.description.sizes()["in_features"], 1)
         return Batches(
             self.splits["train"],
             self.task.prepare,

@@ -228,7 +228,7 @@ class Frozen(Medium):
 
     def examples(self, rows: int, dtype: torch.dtype) -> Tensor:
         if self.kind == TEXT:
-            return torch.from_numpy(self.reader(["so it goes, " * (2 + row) for row in range(rows)])[0]).long()
+            return torch.from_numpy(self.reader([" ".join("abcdefg"[: row + 1]) for row in range(rows)])[0]).long()
         return torch.randint(256, (rows, *self.reader.shape), generator=torch.Generator().manual_seed(rows)).to(dtype)
 
     def about(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from trainkit.data.tables.columns import LABELS, Column
 from trainkit.data.tables.encode import columns_of
 
 
-def metadata(description: Description) -> dict[str, Any]:
+def metadata(description: Description, media: list[dict[str, Any]]) -> dict[str, Any]:
     columns, reading = [Column(**column) for column in columns_of(description).columns], description.reading
 
     def about(column: Column) -> dict[str, Any]:
@@ -27,7 +27,8 @@ def metadata(description: Description) -> dict[str, Any]:
         date["yearfirst"] = bool(column.yearfirst)
         return found | {"zone": column.zone} | (date if column.type == "date" else {})
 
-    return {
+    of_media = {"media": [each | {"missing": gap_texts(reading["missing"])} for each in media]} if media else {}
+    return of_media | {
         "inputs": [name for column in columns for name in column.inputs],
         "vocabularies": {column.name: column.levels for column in columns if column.levels},
         "columns": list(map(about, columns)),
