@@ -28,6 +28,7 @@ from trainkit.data.targets import Purpose
 from trainkit.engines.eager import Engine
 from trainkit.engines.fast.compiled.engine import Compiled
 from trainkit.errors import Interrupted
+from trainkit.jobs import head
 from trainkit.jobs.options import Options
 from trainkit.jobs.recipe import make_recipe
 from trainkit.training.callbacks import Saver
@@ -106,12 +107,17 @@ def refused(*overrides):
     return str(caught.value)
 
 
+def is_a_head(recipe):
+    """Fine-tuning first trains one in a run of its own."""
+    return recipe.epochs == head.EPOCHS and bool(recipe.data.description.media)
+
+
 def stop_at(step, function, *arguments):
     """Calls train or resume, and asks it to stop when it reaches `step`, as a signal does."""
     original = Saver.is_due
 
     def stopping(self):
-        self.stop.signal = 2 if self.state.progress.step == step else 0
+        self.stop.signal = 2 if self.state.progress.step == step and not is_a_head(self.state.recipe) else 0
         return original(self)
 
     def no_further(run):

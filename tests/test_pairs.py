@@ -43,7 +43,7 @@ DATA = {
     "custom": lambda: (["data._target_=own.rows"], np.ones((3, 8, 8))),
 }
 AXES = {
-    "model": [name for name in shipped("model") if name != "auto"],
+    "model": [name for name in shipped("model") if name not in ("auto", "pretrained")],
     "data": list(shipped("data")),
     **{group: [name for name in shipped(group) if name not in ("auto", "custom")] for group in ("loss", "optim")},
     "precision": ["32", "64", "bf16", "16"],

@@ -61,7 +61,7 @@ def test_a_texts_features_are_those_of_a_plain_loop_and_a_long_one_is_counted(hu
     for row, text in zip(found, texts[:-1]):
         states = model(**tokenizer(text, truncation=True, max_length=24, return_tensors="pt"))[0][0].detach()
         np.testing.assert_allclose(row, states[0] if pooling == "cls" else states.mean(0), atol=1e-5)
-    assert not found[-1].any() and "1 of 5 are cut at 24 tokens" in part.report()
+    assert not found[-1].any() and part.notes() == ["t: 1 of 5 texts are cut at 24 tokens"]
 
 
 @pytest.mark.parametrize("name", ["vit", "resnet"])

@@ -3,8 +3,8 @@ _target_: trainkit.models.Pretrained
 image: facebook/dinov2-small                  # a name on Hugging Face's hub, or a folder
 text: sentence-transformers/all-MiniLM-L6-v2
 finetune: false     # true trains the backbone too, at a lower rate
-hidden: [256]
-dropout: null       # null: 0.3, or 0.1 for a quantity
+hidden: null        # null: one layer of 256, or of 512 for multi-label
+dropout: null       # null: by the target, and more where texts or images are the only inputs
 embedding: 16
 features: 4
 out_features: null

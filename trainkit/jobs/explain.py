@@ -125,7 +125,7 @@ def _drawn(findings: Findings, importance: dict[str, float], error: str) -> byte
         axes.barh(range(len(largest)), [value for _, value in largest], tick_label=[name[:28] for name, _ in largest])
         axes.set(xlabel=f"rise in {error} when shuffled", title="importance")
 
-    panels = [*[bars] * bool(importance), *findings.panels]
+    panels = [*[bars] * (len(importance) > 1), *findings.panels]
     figure = Figure((5.5 * len(panels), 5), layout="constrained")
     for panel, axes in zip(panels, figure.subplots(1, len(panels), squeeze=False)[0]):
         panel(axes)

@@ -16,6 +16,7 @@ from trainkit.errors import Mistake
 from trainkit.jobs.parts import is_pretrained, is_tuned, label
 
 NGRAMS, FEWEST_NGRAMS = 4096, 512  # features for all columns of text together, and for each
+BESIDE_OTHERS = 4.0  # n-grams are so much smaller there, or the rows would be learned by heart before the numbers are
 
 
 def is_one_image(config: Config, data: Data) -> bool:
@@ -33,32 +34,40 @@ def attach(config: Config, data: Data, device: torch.device, quiet: bool) -> Dat
     takes_files = isinstance(description.inputs, Image) and description.inputs.takes_files
     if not train or not (train.media or (takes_files and description.source != "custom")):
         raise Mistake(
-            "model=pretrained needs photos, or a table with a column of text or of images, and this data has none. "
-            "To name such a column, set data.types.COLUMN=text or image."
+            "model=pretrained needs photos, or a table with a column of text or of images, and none is used here. "
+            + "".join(f"It has {line}. " for line in data.report if line.startswith("left out: "))
+            + "To name such a column, set data.types.COLUMN=text or image."
         )
     _refuse_what_cannot_apply(config, data)
     place = Place(device, str(config["precision"]), quiet)
     media, parts = encoding.media_of(description, train.x, train.media), []
     for name, items in media.items():
-        part = _wanted(config, name, items.kind, sum(each.kind == TEXT for each in media.values()))
+        part = _wanted(
+            config,
+            name,
+            items.kind,
+            sum(each.kind == TEXT for each in media.values()),
+            bool(description.inputs.identity),
+        )
         if not (kept := _as_stored(config, part, description)):
             part.learn(items, train.rows.numpy(), place)
         parts.append(kept or part)
     if is_one_image(config, data) and "model" not in config.chosen():
         config.values["model"] = {"_target_": AUTO}
     data = encoding.encode(data, description.with_media(parts), place)
-    return replace(data, report=[*data.report, *(f"{_called(part)}: {part.report()}" for part in parts)])
+    lines = (line for part in parts for line in (f"{_called(part)}: {part.report()}", *part.notes()))
+    return replace(data, report=[*data.report, *lines])
 
 
 def _called(part: Medium) -> str:
     return "images" if part.name == ALONE else part.name
 
 
-def _wanted(config: Config, name: str, kind: str, texts: int) -> Medium:
+def _wanted(config: Config, name: str, kind: str, texts: int, has_others: bool) -> Medium:
     if is_pretrained(config):
         return (Tuned if is_tuned(config) else Frozen)(name, kind, source=config["model"][kind])
     if kind == TEXT:
-        return Ngrams(name, kind, max(NGRAMS // texts, FEWEST_NGRAMS))
+        return Ngrams(name, kind, max(NGRAMS // texts, FEWEST_NGRAMS), scale=BESIDE_OTHERS if has_others else 1.0)
     return Pixels(name, kind)
 
 

@@ -5,12 +5,13 @@ import math
 from trainkit.config.tree import Config
 from trainkit.config.validate import AUTO
 from trainkit.data.description import Description
-from trainkit.data.fields import Columns, Input, Mixed, Ngrams, Pixels, Quantity
+from trainkit.data.fields import Classes, Columns, Frozen, Input, Labels, Mixed, Ngrams, Pixels, Quantity
 from trainkit.data.media.items import IMAGE, TEXT
 from trainkit.jobs.parts import is_tuned, label
 
 ROWS_FOR_ALL_EPOCHS, STEPS_FOR_NGRAMS = 4000, 1400
 AVERAGED = 0.1  # about this share of a run's steps count in the table model's weights
+DROPOUT_ALONE: dict[type, float] = {Classes: 0.3, Labels: 0.5, Quantity: 0.1}
 # For fine-tuning, by the backbone's kind: its rate, as a share of the head's; and the rows in a batch.
 TUNING, TUNING_EPOCHS = {TEXT: (0.05, 32), IMAGE: (0.004, 16)}, 4
 
@@ -36,6 +37,8 @@ def batch_size(config: Config, description: Description, given: int | str | None
 def suit(config: Config, description: Description, rows: int, batch_size: int) -> None:
     if any(isinstance(part, Pixels) for part in description.media) and "epochs" not in config.chosen():
         config.values["epochs"] //= 2  # as many as a folder of images gets
+    if label(config, "model") == "pretrained" and config["model"].get("hidden") is None:
+        config.values["model"] = config["model"] | {"hidden": [512 if isinstance(description.target, Labels) else 256]}
     if is_embedded(config, description.inputs):
         _suit_layers(config, description)
     if is_tuned(config):
@@ -45,11 +48,12 @@ def suit(config: Config, description: Description, rows: int, batch_size: int) -
 
 
 def _suit_layers(config: Config, description: Description) -> None:
-    """Dropout would blur a quantity that its inputs give closely. A text's or an image's many features need more."""
-    model, quantity = dict(config["model"]), isinstance(description.target, Quantity)
-    if model.get("dropout") is None and (description.media or quantity):
-        model["dropout"] = (0.1 if quantity else 0.3) if description.media else 0.0
-    if "model" not in config.chosen() and description.media and not description.inputs.identity:
+    """Dropout would blur a quantity that its inputs give closely. Texts and images alone need much more of it."""
+    model, target = dict(config["model"]), type(description.target)
+    alone = bool(description.media) and not description.inputs.identity
+    if model.get("dropout") is None:
+        model["dropout"] = DROPOUT_ALONE.get(target) if alone else 0.0 if target is Quantity else None
+    if alone and "model" not in config.chosen():
         model["hidden"] = model["hidden"][:1]
     config.values["model"] = model
 
@@ -63,6 +67,8 @@ def _suit_length(config: Config, description: Description, rows: int, batch_size
         epochs = config["epochs"] * min(ROWS_FOR_ALL_EPOCHS / rows, 1) ** 0.3
         if any(isinstance(part, Ngrams) for part in description.media):
             epochs = min(max(STEPS_FOR_NGRAMS * batch_size / rows, epochs / 6), epochs)
+        elif isinstance(description.target, Labels) and any(isinstance(part, Frozen) for part in description.media):
+            epochs *= 3  # each label has few rows
         config.values["epochs"] = math.ceil(epochs)
     averaged = AVERAGED * config["epochs"] * rows / batch_size / config["accumulate"]
     if "ema" not in config.chosen() and averaged > 2:

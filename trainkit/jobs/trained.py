@@ -144,9 +144,10 @@ class Trained:
     def _split(self, inputs: Inputs) -> Split:
         if not self.description.media:
             return inputs.split()
-        return encoding.split_of(
-            inputs.split(), encoding.encoded(self.description, inputs.x, inputs.media, self._place)
-        )
+        x = encoding.encoded(self.description, inputs.x, inputs.media, self._place)
+        for note in (note for part in self.description.media for note in part.notes()):
+            console.say(note)
+        return encoding.split_of(inputs.split(), x)
 
     def with_threshold(self, overrides: Sequence[Override]) -> Task:
         config, changes = stored.changed(self.config, [o for o in overrides if o.key == "threshold"], ["threshold"])

@@ -51,6 +51,10 @@ class Medium(Field):
     def report(self) -> str:
         raise NotImplementedError
 
+    def notes(self) -> list[str]:
+        """On all that it has read since it was last asked."""
+        return []
+
     def tower(self) -> nn.Module:
         raise NotImplementedError
 
@@ -70,6 +74,7 @@ class Medium(Field):
 @dataclass
 class Ngrams(Medium):
     vocabularies: list[ngrams.Vocabulary] = field(default_factory=list)
+    scale: float = 1.0  # that its features are divided by
 
     def learn(self, items: Items, rows: np.ndarray, place: Place) -> None:
         """`width` is the most that it may have."""
@@ -77,10 +82,13 @@ class Ngrams(Medium):
         self.width = max(min(self.width, sum(len(each["terms"]) for each in self.vocabularies)), 1)
 
     def read(self, items: Items, place: Place) -> Any:
-        return ngrams.transform(self.vocabularies, items.values, self.width)
+        return ngrams.transform(self.vocabularies, items.values, self.width) / np.float32(self.scale)
 
     def report(self) -> str:
         return f"{counted(sum(len(each['terms']) for each in self.vocabularies), 'n-gram')} of words and characters"
+
+    def for_export(self) -> nn.Module:
+        return Centred([0.0], self.scale)
 
     def examples(self, rows: int, dtype: torch.dtype) -> Tensor:
         return torch.randn(rows, self.width, generator=torch.Generator().manual_seed(rows)).to(dtype) / self.width**0.5
@@ -153,6 +161,11 @@ class Frozen(Medium):
         return files
 
     @functools.cached_property
+    def cut(self) -> dict[int, tuple[int, int]]:
+        """For each column that it has read: how many texts were too long, and how many there were."""
+        return {}
+
+    @functools.cached_property
     def reader(self) -> Any:
         from trainkit.data.media import backbones
 
@@ -179,11 +192,14 @@ class Frozen(Medium):
     def _features(self, items: Items, place: Place) -> np.ndarray:
         from trainkit.data.media import cache
 
-        slot, label = f"{self.files.digest[:32]}-{self.kind}-{place.precision}", f"{self.name}: features"
+        slot, label = (
+            f"{self.files.digest[:32]}-{self.kind}-{place.precision}",
+            f"features of {len(items):,} {self.kind}s",
+        )
         found = cache.features(
             items, slot, functools.partial(self._compute, items, place), None if place.quiet else label
         )
-        self.cut = getattr(self, "cut", {}) | {id(items): (int(found[:, -1].sum()), len(found))}
+        self.cut[id(items)] = int(found[:, -1].sum()), len(found)
         return found[:, :-1]
 
     def _compute(self, items: Items, place: Place, rows: list[int]) -> Iterator[tuple[Sequence[int], np.ndarray]]:
@@ -215,10 +231,12 @@ class Frozen(Medium):
         )
 
     def report(self) -> str:
-        cut, rows = map(sum, zip((0, 0), *getattr(self, "cut", {}).values()))
         source = self.source + f" at {self.revision}"[:12] * bool(self.revision)
-        long = f"; {cut:,} of {rows:,} are cut at {self.files.longest:,} tokens" if cut else ""
-        return f"{self.width:,} features from {source}, {'fine-tuned' if self.IS_TOWER else 'frozen'}{long}"
+        return f"{self.width:,} features from {source}, {'fine-tuned' if self.IS_TOWER else 'frozen'}"
+
+    def notes(self) -> list[str]:
+        cut, rows = map(sum, zip((0, 0), *vars(self).pop("cut", {}).values()))
+        return [f"{self.name}: {cut:,} of {rows:,} texts are cut at {self.files.longest:,} tokens"] if cut else []
 
     def tower(self) -> nn.Module:
         return nn.Sequential(self._backbone(), Centred(self.center, self.scale))
@@ -250,7 +268,7 @@ class Tuned(Frozen):
             return decode.gathered((len(items), *self.reader.shape), "u1", self.reader(items.values))
         starts = range(0, len(items), TEXTS_AT_ONCE)
         blocks, cut = zip(*(self.reader(items.values[start : start + TEXTS_AT_ONCE]) for start in starts))
-        self.cut = getattr(self, "cut", {}) | {id(items): (int(sum(map(np.sum, cut))), len(items))}
+        self.cut[id(items)] = int(sum(map(np.sum, cut))), len(items)
         found = np.full((len(items), max(block.shape[1] for block in blocks)), PADDING, np.int32)
         for start, block in zip(starts, blocks):
             found[start : start + len(block), : block.shape[1]] = block

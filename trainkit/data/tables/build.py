@@ -118,7 +118,7 @@ def table(
     own = Inputs(x, y, media={name: items for name, (items, _) in found.items()})
     data = with_test_file(source.name, Description("table", inputs, field, stored), own, test_path, rows)
     data.report = [
-        *report.columns(inputs, x if len(kept) == len(y) else x[kept], left_out),
+        *report.columns(inputs, x if len(kept) == len(y) else x[kept], own.media, left_out),
         *report.unused_text(left_out),
         *source.notes,
         *report.readings([reader.notes[name] for name in source.columns if name in reader.notes.keys() - left_out]),
@@ -140,7 +140,7 @@ def read_again(
     own = encode.read(description, encode.own_table(description, path, image_root), labelled=True, own=True)
     assert own.y is not None
     data = with_test_file(path.name, description, own, test_path, kept.cut(len(own.y), held_out))
-    about = report.columns(encode.columns_of(description), own.x[has_target(own.y)], {})
+    about = report.columns(encode.columns_of(description), own.x[has_target(own.y)], own.media, {})
 
     def origin(split: str, rows: np.ndarray) -> Origin:
         """From the file again: a run that trains has no use for its text."""

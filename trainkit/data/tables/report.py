@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from trainkit.data.dataset import has_target
 from trainkit.data.fields import Columns, Target
+from trainkit.data.media.items import Media
 from trainkit.data.tables import ids
 from trainkit.data.tables.cells import GAP_SPELLINGS
 from trainkit.data.tables.columns import LABELS, Column, Reader
@@ -26,7 +27,7 @@ def left_out(reasons: dict[str, str]) -> str:
 def unused_text(reasons: dict[str, str]) -> list[str]:
     names = [name for name, reason in reasons.items() if reason == ids.FREE_TEXT]
     setting = names and shlex.quote(f"data.types.{names[0]}=text")
-    return [f"note: {listing(names, 3)} added nothing in a quick trial. To use it anyway, set {setting}"] * bool(names)
+    return [f"note: {listing(names, 3)} added nothing in a quick trial. To use one anyway, set {setting}"] * bool(names)
 
 
 def readings(notes: list[str]) -> list[str]:
@@ -60,7 +61,7 @@ def _owners(inputs: Columns) -> list[Column]:
     return [column for stored in inputs.columns for column in [Column(**stored)] for _ in column.inputs]
 
 
-def columns(inputs: Columns, x: np.ndarray, reasons: dict[str, str]) -> list[str]:
+def columns(inputs: Columns, x: np.ndarray, media: Media, reasons: dict[str, str]) -> list[str]:
     every = [*inputs.columns, *inputs.media]
     kinds = Counter(column["type"] for column in every)
     lines = [f"{len(x):,} rows, {counted(kinds.total(), 'feature')}"]
@@ -72,6 +73,7 @@ def columns(inputs: Columns, x: np.ndarray, reasons: dict[str, str]) -> list[str
         count = np.sum(x[:, index] == column.levels.index("")) if "" in column.levels else empty[index]
         if count:
             gaps[column.name] = count
+    gaps |= {name: count for name, items in media.items() if (count := sum(value is None for value in items.values))}
     if gaps:
         lines.append("gaps: " + listing((f"{name} {count:,}" for name, count in gaps.items()), 6))
     return lines + [left_out(reasons)] * bool(reasons)
