@@ -90,14 +90,16 @@ def test_completion_in_a_real_bash():
     assert done.stdout == "resnet\n"
 
 
-def test_the_quick_import_leaves_scipy_whole():
+def test_the_quick_import_leaves_scipy_and_transformers_whole():
     code = """
 import sys
 from trainkit import startup
 startup.own_the_process()
 with startup.slow_imports(lightning=True):
-    assert "scipy.signal" not in sys.modules
+    assert not {"scipy.signal", "transformers"} & set(sys.modules)
 import scipy.signal
+if bert := sys.modules.get("torchmetrics.functional.text.bert"):
+    assert bert.AutoTokenizer.from_pretrained.__self__ is sys.modules["transformers"].AutoTokenizer
 print(scipy.signal.convolve([1, 2], [3]).tolist())
 """
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[3, 6]\n"

@@ -207,12 +207,22 @@ def test_every_shipped_option_has_rules_and_lists_its_arguments(file):
             "quantiles",
             "seen_levels",
             "prior_scores",
+            "media_width",
+            "media_towers",
             "optimizer",
             "total_steps",
             "epochs",
         }
         taken = set(targets.parameters(targets.locate(node["_target_"], "test"))) - given
-        assert taken == set(node) - {"_target_", "task", "scale_target", *root_values()["data"]}
+        assert taken == set(node) - {
+            "_target_",
+            "task",
+            "scale_target",
+            "image",
+            "text",
+            "finetune",
+            *root_values()["data"],
+        }
 
 
 def test_every_top_level_key_has_a_rule():

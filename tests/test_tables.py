@@ -130,8 +130,9 @@ def test_types_are_inferred_and_useless_columns_reported():
         "plan": "category", "paper": "boolean", "kids": "category",
     }  # fmt: skip
     for entry in ("customer_id (id)", "counter (id)", "UserID (id)", "same (constant)", "nothing (empty)",
-                  "remark (free text)", "spend (ignored)", "300 rows", "always guessing the majority"):  # fmt: skip
+                  "spend (ignored)", "300 rows", "always guessing the majority"):  # fmt: skip
         assert entry in report(data)
+    assert "1 text: remark" in report(data)
     overridden = types(frame_data(frame, types={"AGE": "category", "counter": "number"}))
     assert (overridden["age"], overridden["counter"]) == ("category", "number")
 

@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from types import ModuleType
 from typing import Any
 
@@ -26,8 +27,9 @@ def slow_imports(lightning: bool = False, may_compile: bool = True) -> Iterator[
     gc.disable()
     try:
         if lightning and _process_is_ours:
-            # It takes most of a second to import scipy.signal, only to see if that has `hamming`.
-            _import_without("torchmetrics", "scipy.signal", hamming=None)
+            # It takes a second each to import these: to see if there is a `hamming`, and in case BERTScore is called.
+            later = {name: _Later("transformers", name) for name in ("AutoModel", "AutoTokenizer")}
+            _import_without("torchmetrics", {"scipy.signal": {"hamming": None}, "transformers": later})
             if not may_compile:
                 _put_dynamo_off()
         yield
@@ -41,32 +43,46 @@ def slow_imports(lightning: bool = False, may_compile: bool = True) -> Iterator[
 def _put_dynamo_off() -> None:
     """It takes over a second to import. Lightning and the optimizers import it only to stay out of its way."""
     known = {"OptimizedModule": type("NeverMade", (), {}), "disable": lambda function, *_, **__: function}
-    _import_without("pytorch_lightning", "torch._dynamo", **known)
+    _import_without("pytorch_lightning", {"torch._dynamo": known})
     for method in vars(importlib.import_module("torch.optim").Optimizer).values():
         if plain := getattr(method, "__wrapped__", None):
             setattr(plain, "__dynamo_disable", plain)
 
 
-def _import_without(wanted: str, name: str, **known: Any) -> None:
-    """Meanwhile, `name` is a module with these attributes. Asking it for any other imports the real one."""
-    stand_in = ModuleType(name)
+class _Later:
+    """A class whose module is imported once something is asked of it."""
 
-    def anything_else(attribute: str) -> Any:
+    def __init__(self, module: str, name: str) -> None:
+        self._module, self._name = module, name
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute.startswith("_"):
+            raise AttributeError(attribute)
+        return getattr(getattr(importlib.import_module(self._module), self._name), attribute)
+
+
+def _import_without(wanted: str, modules: dict[str, dict[str, Any]]) -> None:
+    """Meanwhile, each of `modules` has only these attributes. Asking it for any other imports the real one."""
+    stand_ins = {name: ModuleType(name) for name in modules}
+
+    def anything_else(name: str, attribute: str) -> Any:
         if attribute.startswith("__"):
             raise AttributeError(attribute)
-        withdraw()
+        withdraw(name)
         return getattr(importlib.import_module(name), attribute)
 
-    def withdraw() -> None:
-        if sys.modules.get(name) is stand_in:
-            del sys.modules[name]
+    def withdraw(*names: str) -> None:
+        for name in names:
+            if sys.modules.get(name) is stand_ins[name]:
+                del sys.modules[name]
 
-    vars(stand_in).update(known, __getattr__=anything_else)
-    sys.modules.setdefault(name, stand_in)
+    for name, stand_in in stand_ins.items():
+        vars(stand_in).update(modules[name], __getattr__=partial(anything_else, name))
+        sys.modules.setdefault(name, stand_in)
     try:
         importlib.import_module(wanted)
-    except ImportError:  # this version wants a submodule of it
-        withdraw()
+    except ImportError:  # this version wants a submodule of one
+        withdraw(*modules)
         importlib.import_module(wanted)
     finally:
-        withdraw()
+        withdraw(*modules)

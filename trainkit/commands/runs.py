@@ -11,7 +11,8 @@ from trainkit.runs import migration
 from trainkit.runs.folder import OUTPUTS, RunFolder, find_runs
 
 MOST_SETTINGS = 8
-FOLLOW_FROM_THE_DATA = ("ema", "monitor", "batch_size", "epochs", "model.dropout")  # so they give way to others
+# These give way to other settings that differ.
+FOLLOW_FROM_THE_DATA = ("ema", "monitor", "batch_size", "epochs", "model.dropout", "model.hidden")
 SCORES = ("accuracy", "f1", "auroc", "iou", "r2", "loss")
 
 

@@ -23,7 +23,7 @@ def is_own(spec: ModuleSpec | None) -> bool:
     if not isinstance(spec, ModuleSpec) or spec.name in NEVER_OWN:
         return False
     places = list(spec.submodule_search_locations or ()) or ([str(spec.origin)] if spec.has_location else [])
-    return bool(places) and not any(_is_library(spec.name, place) for place in places)
+    return bool(places) and not any(_is_library(spec.name, str(place)) for place in places)
 
 
 @functools.cache

@@ -163,7 +163,6 @@ RULES: dict[str, Rule] = {
 RULES_BY_OPTION = {
     ("slnn", "model.hidden"): COUNT | NULL,
     ("mlp", "model.hidden"): COUNT | list_of(COUNT),
-    ("pretrained", "model.hidden"): COUNT | list_of(COUNT),
     ("digits", "data.size"): whole(4, 256),
     ("curve", "data.size"): whole(2, 4096),
     ("table", "data.target"): TEXT | list_of(TEXT, 1),

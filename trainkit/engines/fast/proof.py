@@ -134,7 +134,8 @@ class Proof:
             gradients: Sequence[Tensor | None] = [None] * len(leaves)
             if output.requires_grad:
                 direction = torch.randn(output.shape).to(output)
-                gradients = torch.autograd.grad(output, leaves, direction, allow_unused=True)
+                # Given as the gradient, it would have torch import sympy.
+                gradients = torch.autograd.grad((output * direction).sum(), leaves, allow_unused=True)
             state = [tensor.detach().clone() for tensor in self.tensors if not isinstance(tensor, nn.Parameter)]
             return [output.detach(), *state], list(gradients), generators
 
