@@ -36,7 +36,8 @@ def features_alone(kind: str, who: str, files: list[str]) -> None:
     from PIL import Image
     from transformers.models.auto.image_processing_auto import AutoImageProcessor
 
-    from trainkit.data.fields.media import Frozen, Place
+    from trainkit.data.fields import Frozen
+    from trainkit.data.fields.media import Place
     from trainkit.data.media import hub
     from trainkit.data.media.items import Items
 

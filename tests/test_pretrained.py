@@ -79,7 +79,7 @@ def test_an_images_features_are_those_of_a_plain_loop(hub, name):
 
 def test_features_are_computed_once_by_content_and_an_interrupted_pass_goes_on(hub, passes, monkeypatch):
     job = *on_text(hub), "epochs=20"
-    monkeypatch.setattr("trainkit.data.fields.media.TEXTS_AT_ONCE", 50)
+    monkeypatch.setattr("trainkit.data.fields.backbone.TEXTS_AT_ONCE", 50)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         real = TextBackbone.forward
         patch.setattr(TextBackbone, "forward", lambda self, x: real(self, x) if len(passes) < 2 else stop())

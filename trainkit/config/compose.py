@@ -267,11 +267,8 @@ def resolve(values: Values) -> Values:
     """With every ${interpolation} filled in."""
     setup_globals()
     model = values["model"] if isinstance(values.get("model"), dict) else {}
-    if (
-        "_mlp_lr" in values
-        and option_of("model", model.get("_target_")) in ("mlp", "auto")
-        and model.get("features", 1)
-    ):
+    is_table_model = option_of("model", model.get("_target_")) in ("mlp", "auto") and model.get("features", True)
+    if is_table_model and "_mlp_lr" in values:
         values = values | {"_adam_lr": values["_mlp_lr"]}
     with _hydra():
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)

@@ -39,8 +39,11 @@ def model_node(config: Config) -> Values:
 
 
 def build_model(config: Config, description: Description, device: torch.device) -> nn.Module:
+    sizes, built_in = description.sizes(), not config.has_own("model") and label(config, "model") != "sequential"
+    if built_in and not (config["model"].get("out_features") or "out_features" in sizes):
+        raise Mistake("only your compute_loss knows what the model should give for this data. Set model.out_features.")
     with refusals(f"model '{label(config, 'model')}'"):
-        model = instantiate(model_node(config), description.sizes())
+        model = instantiate(model_node(config), sizes)
     if not isinstance(model, nn.Module):
         raise Mistake(f"model._target_ must give an nn.Module, but gives a {type(model).__name__}.")
     return model.to(devices.weight_dtype(str(config["precision"]))).to(device)

@@ -30,6 +30,11 @@ def data_node(config: Config) -> Values:
     return without(config["data"], *(key for key in own if key != "_target_"))
 
 
+def collate_node(config: Config) -> Values | None:
+    collate = config["data"].get("collate")
+    return {"_target_": collate} if isinstance(collate, str) else collate
+
+
 def purpose_of(config: Config) -> Purpose:
     loss, task = config.values.get("loss", {}), config["data"].get("task")
     suits = SUITS.get(option_of("loss", loss.get("_target_")) or loss.get("_target_", ""))
@@ -82,9 +87,8 @@ def _read(config: Config, splitter: Splitter) -> Data:
         return from_loaders(name, found)
     from trainkit.data.custom import from_dataset
 
-    options = shipped("data")["custom"] | config["data"]
-    collate = {"_target_": options["collate"]} if isinstance(options["collate"], str) else options["collate"]
-    return from_dataset(name, found, splitter, purpose, options["workers"], as_callable(collate) if collate else None)
+    workers, collate = (shipped("data")["custom"] | config["data"])["workers"], collate_node(config)
+    return from_dataset(name, found, splitter, purpose, workers, as_callable(collate) if collate else None)
 
 
 def _read_as_stored(config: Config, splitter: Splitter, folder: RunFolder) -> Data:

@@ -7,7 +7,7 @@ from trainkit.data.description import Description
 from trainkit.data.fields import Columns, Target
 from trainkit.jobs import optimizing
 from trainkit.jobs.parts import model_node
-from trainkit.jobs.reading import data_node
+from trainkit.jobs.reading import collate_node, data_node
 
 
 def check_signatures(config: Config) -> list[str]:
@@ -27,9 +27,8 @@ def check_signatures(config: Config) -> list[str]:
     for key, (node, supplied) in nodes.items():
         if node and (not isinstance(node, dict) or node["_target_"] != AUTO):
             problems += targets.check(config, key, node, supplied)
-    collate = config["data"].get("collate")
     called = {"loss": config.values.get("loss"), "compute_loss": config["compute_loss"]}
-    called |= {"data.collate": {"_target_": collate} if isinstance(collate, str) else collate}
+    called |= {"data.collate": collate_node(config)}
     for key, node in (called | {f"metrics.{name}": node for name, node in config["metrics"].items()}).items():
         if node and node["_target_"] != AUTO:
             problems += targets.check_callable(config, key, node, 1 if key == "data.collate" else 2, sizes)

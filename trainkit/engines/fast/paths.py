@@ -12,10 +12,11 @@ from trainkit.engines.fast.adam import has_hooks
 from trainkit.engines.fast.forward import KERNELS, FastForward
 from trainkit.engines.fast.known import is_known
 from trainkit.engines.fast.operations import Unproved
+from trainkit.engines.fast.patterns import MOST_ROWS
 from trainkit.engines.fast.proof import HOOKS, Proof, refusals
 from trainkit.tasks import Task
 
-FEW_ROWS, SOME_ROWS, MOST_ROWS = 4, 36, 2048  # to try a model on
+FEW_ROWS, SOME_ROWS = 4, 36  # to try a model on
 NAMES = {True: "training", False: "validation"}
 Forward = Callable[[Tensor], Tensor]
 

@@ -30,7 +30,7 @@ WORK_FOR_A_THREAD = 200_000  # multiply-adds in a round's forward pass. With les
 ROWS_LIKE_AN_UPDATE = 20  # the optimizer takes about as long as so many rows do
 MOST_STEPS = 4096  # in a call
 # A round has as many rows as keep a linear layer's inputs in a second-level cache, within these bounds.
-ROUND_VALUES, FEWEST_ROWS, MOST_ROWS = 1 << 16, 64, 256
+ROUND_VALUES, SMALLEST_ROUND, LARGEST_ROUND = 1 << 16, 64, 256
 
 
 class Stepper:
@@ -44,7 +44,7 @@ class Stepper:
         layers = (*self.feed.layers, *counted, *second_class(task, layers[-1].outs))
         rows = max(work.batches.step_rows)
         widest = max(layer.ins for layer in layers if layer.gradients)
-        round_ = min(max(ROUND_VALUES // widest // FEWEST_ROWS, 1) * FEWEST_ROWS, MOST_ROWS, rows)
+        round_ = min(max(ROUND_VALUES // widest // SMALLEST_ROUND, 1) * SMALLEST_ROUND, LARGEST_ROUND, rows)
         cost = multiply_adds(task.model, task.description.inputs.shape)
         worth = cost * (round_ + ROWS_LIKE_AN_UPDATE) // WORK_FOR_A_THREAD
         self.threads = max(min(worth, max(round_ // Form(cpu, task.dtype).lanes, 2), work.cores), 1)  # at most

@@ -14,7 +14,7 @@ from trainkit.engines.fast.native.library import routine
 from trainkit.engines.fast.native.values import Array, Index, Place, Value
 
 CACHED = 1 << 10  # weights that need no fetching ahead, even from another core
-MOST_ROWS = 8  # of a matrix, at once. More would not share the ways of a first-level cache.
+TILE_ROWS = 8  # of a matrix, at once. More would not share the ways of a first-level cache.
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def _multiply(
         for o, total in enumerate(f.loop(ins, term, starts)):
             y[first + o] = total
 
-    f.tiles(outs, min(f.registers - 2, MOST_ROWS), tile)
+    f.tiles(outs, min(f.registers - 2, TILE_ROWS), tile)
 
 
 def _panel(form: Form, ins: int) -> int:
@@ -86,7 +86,7 @@ class Outer(Gradient):
 
     def span(self, form: Form) -> int:
         wide = _panel(form, self.ins) // form.width
-        return even(self.size // self.ins, min((form.cpu.registers - wide - 1) // wide, MOST_ROWS)) * self.ins
+        return even(self.size // self.ins, min((form.cpu.registers - wide - 1) // wide, TILE_ROWS)) * self.ins
 
     @routine
     def sum(self, f: Function, left: Left, first: Index, count: Index, out: Array) -> None:
