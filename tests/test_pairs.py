@@ -1,10 +1,9 @@
 """Every model, kind of data, loss, optimizer and precision, in pairs."""
 
-import itertools
-
 import numpy as np
 import pytest
 from helpers import assert_identical, bars, customers, stop_at, train, write, write_cifar, write_mnist, write_photos
+from pairs import cases
 
 import trainkit
 from trainkit.config.sources import shipped
@@ -65,23 +64,6 @@ def refusal(choice):
     return "precision=16" if (choice.get("optim"), choice.get("precision")) == ("lbfgs", "16") else None
 
 
-def cases():
-    """Few cases that hold every pair: a pair that can train is always in a case that can."""
-
-    def pairs(case):
-        return set(itertools.combinations(case.items(), 2))
-
-    every = [dict(zip(AXES, values)) for values in itertools.product(*AXES.values())]
-    possible = [(case, pairs(case)) for case in every if not refusal(case)]
-    left = set().union(*(held for _, held in possible))
-    for pair in sorted(set().union(*map(pairs, every)) - left):
-        yield next(case for case in every if pairs(case) >= {pair} and refusal(case) == refusal(dict(pair)))
-    while left:
-        case, held = max(possible, key=lambda candidate: len(candidate[1] & left))
-        left -= held
-        yield case
-
-
 def doing_once(cases):
     """The pictures depend on the data and the precision alone, and an export on no optimizer."""
     done = set()
@@ -93,7 +75,7 @@ def doing_once(cases):
         yield pytest.param(case, bool(axes - {"optim"}), marks=draws, id="-".join(case.values()))
 
 
-@pytest.mark.parametrize(("case", "exports"), doing_once(cases()))
+@pytest.mark.parametrize(("case", "exports"), doing_once(cases(AXES, refusal)))
 def test_each_pair_trains_resumes_predicts_and_exports_or_is_refused_with_the_reason(case, exports):
     write("own.py", OWN)
     settings, inputs = DATA[case["data"]]()
