@@ -88,6 +88,11 @@ def test_a_folder_with_a_table_of_labels_trains_as_images_and_a_test_table_finds
     assert run.config["model"]["_target_"].endswith("ResNet") and run.config["folds"] == 1
     lines = [line.split(",")[:2] for line in cli("predict", run.path, "data/test.csv")[1].splitlines()]
     assert lines == [["id", "prediction"], *new[["id", "colour"]].astype(str).to_numpy().tolist()]
+    answers = cli("predict", run.path, "data/test_images", "--only", "prediction")[1].splitlines()
+    assert answers[0] == "id,colour" and [line[0] + line[5:] for line in answers[1:]] == [*map(",".join, lines[1:])]
+    assert "Did you mean 'p_red'" in cli("predict", run.path, "data/test.csv", "--only", "p_rd")[2]
+    assert "with the columns id, colour" in cli("evaluate", run.path, "data/test_images")[2]
+    assert "trainkit predict RUN" in cli("evaluate", run.path, "data/test.csv")[2]
     found = standalone()(run.export(), "data/test.csv", "data/test_images")
     np.testing.assert_allclose(found, run.probabilities("data/test.csv"), atol=1e-4)
     new[["id"]].to_csv("data/other.csv", index=False)

@@ -14,6 +14,8 @@ from hypothesis import strategies as st
 from sklearn import metrics
 
 from trainkit.config.compose import compose
+from trainkit.jobs.advice import for_a_rare_class
+from trainkit.runs.folder import RunFolder
 from trainkit.tasks.ranking import Ranking, all_right
 
 TABLE = ("data=table", "data.path=t.csv", "model.hidden=[16]", "epochs=10", "folds=2")
@@ -99,9 +101,11 @@ def test_a_tuned_threshold_is_used_by_every_score_and_answer(folds, frame):
         assert scores["test/recall"] == pytest.approx(metrics.recall_score(test.y, guess, pos_label="fraud"))
         assert scores["test/f1"] == pytest.approx(metrics.f1_score(test.y, guess, average="macro"))
     assert set(run.predict(test, "threshold=0.999")) == {"ok"}
-    with zipfile.ZipFile(run.export(format="pt2")) as archive:
+    exported = run.export(format="pt2") if folds == 1 else plain.export(None, "pt2", f"threshold={threshold}")
+    with zipfile.ZipFile(exported) as archive:
         about = json.loads(archive.read(next(name for name in archive.namelist() if name.endswith("a/metadata.json"))))
     assert (about["threshold"], about["positive"]) == (threshold, "fraud")
+    assert [bool(for_a_rare_class(RunFolder(each.path))) for each in (plain, run)] == [True, False]
 
 
 def test_labels_take_a_threshold_too(frame):

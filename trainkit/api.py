@@ -87,7 +87,7 @@ class Run:
             raise Mistake("this run predicts a quantity, which has no probabilities. Use predict.")
         return self._predictions(inputs, overrides).probabilities()
 
-    def predict_csv(self, inputs: Any, output: str | Path | BinaryIO, *overrides: str) -> int:
+    def predict_csv(self, inputs: Any, output: str | Path | BinaryIO, *overrides: str, only: str | None = None) -> int:
         """Writes what `trainkit predict` does, and returns the number of rows."""
         target = (
             outputs.for_predictions(output, self._folder, inputs)
@@ -96,7 +96,7 @@ class Run:
         )
         predictions = self._predictions(inputs, overrides)
         with target as file:
-            predictions.write_csv(file)
+            predictions.write_csv(file, only)
         return len(predictions.answers)
 
     def evaluate(self, inputs: Any = None, *overrides: str) -> dict[str, float]:
@@ -113,12 +113,13 @@ class Run:
         trained, rest = self._with(overrides)
         return explain(trained, inputs, rest)
 
-    def export(self, path: str | Path | None = None, format: str | None = None) -> Path:
+    def export(self, path: str | Path | None = None, format: str | None = None, *overrides: str) -> Path:
         """Writes a standalone model, `onnx` or `pt2`, and checks it against this one."""
         with slow_imports():  # the exporters import much as they go
             from trainkit.jobs.export import export
 
-            return export(self._trained, path, format)
+            trained, rest = self._with(overrides)
+            return export(trained, path, format, rest)
 
 
 @dataclass

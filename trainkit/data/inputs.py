@@ -25,6 +25,9 @@ def read_inputs(description: Description, source: Any, labelled: bool) -> Inputs
         if not source.exists():
             raise Mistake(f"{source} does not exist.")
     if description.source == "table":
+        names_images = isinstance(source, Path) and (source.is_dir() or source.suffix.lower() in images.SUFFIXES)
+        if names_images and any(part.kind == IMAGE for part in description.media):
+            return _images_for_a_table(description, source, labelled)
         return _table(description, source, labelled)
     if isinstance(source, Image.Image) or _is_list_of(source, str | os.PathLike | Image.Image):
         return _pictures(description, source if isinstance(source, list) else [source], None, labelled)
@@ -58,6 +61,18 @@ def _table(description: Description, source: Any, labelled: bool) -> Inputs:
             raise Mistake(f"an array for this run needs {len(names)} columns, in this order: {listing(names, 40)}.")
         source = dict(zip(names, rows.T))
     return encode(description, source, labelled)
+
+
+def _images_for_a_table(description: Description, source: Path, labelled: bool) -> Inputs:
+    """They stand for a table of their names, if the run needs no more."""
+    needed = [*description.reading["order"], *description.target.names * labelled]
+    if needed[1:]:
+        raise Mistake(f"images alone are not enough here. Give a table with the columns {listing(needed, 40)}.")
+    root, files = (source, images.image_files(source)) if source.is_dir() else (source.parent, [source])
+    if not files:
+        raise Mistake(f"{shown(source)} has no images.")
+    found = _table(description, {needed[0]: [str(file.absolute()) for file in files]}, labelled)
+    return replace(found, ids=[file.relative_to(root).as_posix() for file in files], id_name=needed[0])
 
 
 def _arrays(description: Description, x: Any, y: np.ndarray | None, what: str) -> Inputs:

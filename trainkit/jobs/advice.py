@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainkit import console
-from trainkit.config.sources import option_of
+from trainkit.config.sources import option_of, root_values
 from trainkit.files import read_json
 from trainkit.runs.folder import RunFolder
 
@@ -24,6 +24,15 @@ def with_a_backbone(run: RunFolder, described: dict[str, Any]) -> list[str]:
     return [console.command(*(word for word in kept if not re.match(r"data.(augment|size)", word)), "model=pretrained")]
 
 
+def for_a_rare_class(run: RunFolder) -> list[str]:
+    """With calibrated probabilities, a rare class is seldom the likelier one."""
+    usual = root_values()["threshold"]
+    if run.metrics.get("val/recall", 1) >= 0.5 or run.config.get("threshold") != usual:
+        return []
+    found = f"note: a probability above {usual} finds {run.metrics['val/recall']:.0%} of the positive class."
+    return [f"{found} To find more, train with threshold=f1, or add a number such as threshold=0.1 to a command below."]
+
+
 def next_steps(path: Path, run: RunFolder) -> None:
     """Each command works as printed, so `predict` is offered only where the run's own files can be its input."""
     config, described = run.config, read_json(run.path / "data.json")
@@ -40,4 +49,4 @@ def next_steps(path: Path, run: RunFolder) -> None:
             commands.append(console.command("explain", path))
             commands.append(console.command("predict", path, source, "-o", path / "predictions.csv"))
         commands.append(console.command("export", path))
-    console.say("\nnext:\n" + "\n".join(f"  {command}" for command in commands))
+    console.say("\n".join(["", *for_a_rare_class(run), "next:", *(f"  {command}" for command in commands)]))

@@ -3,13 +3,15 @@
 import contextlib
 import io
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from trainkit.config import stored
+from trainkit.config.overrides import Override
 from trainkit.data.media.encoding import Whole
 from trainkit.errors import Mistake, RunFailed, import_extra, suggest
 from trainkit.files import replacing
@@ -21,7 +23,7 @@ CHECKED_BATCHES = (1, 7)
 Loaded = Callable[..., np.ndarray]
 
 
-def export(trained: Trained, path: str | Path | None, format: str | None) -> Path:
+def export(trained: Trained, path: str | Path | None, format: str | None, overrides: Sequence[Override]) -> Path:
     """Writes the file only after it has been loaded again and has given the original's answers."""
     format = format or ("pt2" if str(path).lower().endswith(".pt2") else "onnx")
     if format not in WRITERS:
@@ -43,7 +45,9 @@ def export(trained: Trained, path: str | Path | None, format: str | None) -> Pat
     module.model.to(dtype)
     module.preprocess = description.inputs.module(dtype)
     about, names = description.about(), description.input_names()
-    about |= {"threshold": reference.threshold} if reference.takes_threshold else {}
+    stored.changed(trained.config, overrides, ["threshold"])  # refuses any other key
+    threshold = trained.with_threshold(overrides).threshold if overrides else reference.threshold
+    about |= {"threshold": threshold} if reference.takes_threshold else {}
     with isolated(), trained.code.importable(), torch.no_grad():
         whole, original = (
             Whole(task, description, kind).eval() for task, kind in ((module, dtype), (reference, reference.dtype))

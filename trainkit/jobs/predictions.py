@@ -3,13 +3,14 @@
 import csv
 import io
 from dataclasses import dataclass
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import torch
 
 from trainkit.data.dataset import Inputs
 from trainkit.data.fields import Target
+from trainkit.errors import Mistake, suggest
 from trainkit.files import as_text
 
 ROWS_AT_ONCE = 200_000
@@ -35,13 +36,22 @@ class Predictions:
         """With a blank for each line that could not be read."""
         return np.insert(rows, self.inputs.blanks, blank, 0) if self.inputs.blanks else rows  # type: ignore[arg-type]
 
-    def write_csv(self, file: BinaryIO) -> None:
+    def _columns(self, only: str | None) -> list[tuple[str, Any]]:
+        """`only` that one, and then under the target's own name."""
+        decided = self.target.decide(torch.from_numpy(self.answers), self.threshold).numpy()
+        columns = self.target.columns(self.answers, decided)
+        if only is None:
+            return columns
+        if only not in (named := dict(columns)):
+            raise Mistake(f"these predictions have no column '{only}'. {suggest(only, named)}")
+        return [(only if self.target.names[1:] else self.target.names[0], named[only])]
+
+    def write_csv(self, file: BinaryIO, only: str | None = None) -> None:
         import pyarrow as pa
         import pyarrow.compute as pc
         from pyarrow import csv as arrow_csv
 
-        inputs, decided = self.inputs, self.target.decide(torch.from_numpy(self.answers), self.threshold).numpy()
-        names, columns = map(list, zip(*self.target.columns(self.answers, decided)))
+        inputs, (names, columns) = self.inputs, map(list, zip(*self._columns(only)))
         if inputs.ids is not None:
             ids = pa.array(inputs.ids) if isinstance(inputs.ids, list) else inputs.ids
             if pc.any(pc.match_substring_regex(ids, r"^\s*[-=+@]|^[\t\r]")).as_py():

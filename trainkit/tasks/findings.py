@@ -54,11 +54,17 @@ def calibration(said: np.ndarray, happened: np.ndarray, of_what: str) -> tuple[s
     gap, filled = np.abs(promised - kept).sum() / len(said), rows > 0
 
     def draw(axes: Any) -> None:
+        from scipy.stats import binom
+
         x, y = promised[filled] / rows[filled], kept[filled] / rows[filled]
         axes.axline((0, 0), slope=1, color="grey")
-        axes.errorbar(x, y, np.sqrt(x * (1 - x) / rows[filled]), marker="o", capsize=3)
+        low, high = np.divide(binom.interval(0.95, rows[filled], x.clip(0, 1)), rows[filled])
+        axes.vlines(x, low, high, "lightgrey", linewidth=6)
+        axes.plot(x, y, "o")
+        for place in zip(rows[filled], x, y):
+            axes.annotate(f"{place[0]:,}", place[1:], (5, -9), textcoords="offset points", fontsize="x-small")
         axes.set(xlim=(-0.03, 1.03), ylim=(-0.03, 1.03), xlabel=f"probability of {of_what}"[:50])
-        axes.set(ylabel="how often it is true", title="calibration, and what chance allows")
+        axes.set(ylabel="how often it is true", title="calibration; grey is what chance allows")
 
     text = f"calibration: the probability of {of_what} averages {said.mean():.3f}, and it is true for "
     return f"{text}{happened.mean():.3f}; bin by bin, they are {gap:.3f} apart", draw

@@ -24,6 +24,7 @@ from trainkit.tasks.tally import Tally, is_binary
 DISTANCES = (nn.MSELoss, nn.L1Loss, nn.HuberLoss, nn.SmoothL1Loss)
 PER_CLASS = (nn.BCEWithLogitsLoss, nn.BCELoss)
 OVER_CLASSES = (nn.CrossEntropyLoss, nn.NLLLoss)
+MOST_SCORED = 1024  # rows at once
 
 
 class Loss(NamedTuple):
@@ -292,7 +293,8 @@ class Task(nn.Module):
         rows, inputs = self.terms.batch_size, self.description.inputs
         if not (self.FLAT and inputs.IS_TENSOR):
             return rows
-        return max(min((1 << 18) // max(math.prod(inputs.shape), self.target.width // 16), 16 * rows, 1024), rows)
+        fitting = (1 << 18) // max(math.prod(inputs.shape), self.target.width // 16)
+        return max(min(fitting, 16 * rows, MOST_SCORED), rows)
 
     def scoring(self, split: Split, ranks: devices.Ranks = devices.Ranks()) -> Scoring:
         return Scoring(split, self.inputs, self.scoring_rows, ranks.rank, ranks.world)
@@ -355,7 +357,9 @@ class Task(nn.Module):
 
     def answers(self, split: Split, forward: Forward | None = None) -> Iterator[Pair]:
         """Each batch's answers and targets, on the CPU."""
-        for batch in self.scoring(split):
+        # Python, and waking threads, would take longer than a built-in model does for a thousand short rows.
+        small = self.scoring_rows == MOST_SCORED and not self.terms.own_model and len(self.description.inputs.shape) < 2
+        for batch in replace(self.scoring(split), batch_size=self.scoring_rows * (8 if small else 1)):
             with self.evaluating():
                 output = self.shaped(self.held_out_output(batch, forward), batch.rows)
             yield self.answer(output.cpu().double()), None if batch.y is None else batch.y.cpu()

@@ -78,7 +78,11 @@ def read(description: Description, reader: Reader, labelled: bool, own: bool = F
                 f"{column.name}: {unseen:,} of {len(codes):,} rows have a value that training did not see"
             )
     if labelled:
-        names = [sheet.require(name, "the target") for name in description.target.names]
+        try:
+            names = [sheet.require(name, "the target") for name in description.target.names]
+        except Mistake as mistake:
+            mistake.add_note("Rows with no target cannot be scored. To get their answers: trainkit predict RUN FILE")
+            raise
         result.y = target.read(reader, names, description.target, description.reading["target"])
         if not has_target(result.y).any():
             raise Mistake(f"{sheet.name} has no row with a target.")
