@@ -39,6 +39,9 @@ from trainkit.config.tree import COMPONENTS, flatten
         ("optim.lr=-1", "a number above 0"),
         ("optim.lr=nan", "a number above 0"),
         ("optim.lr=fast", "not 'fast'"),
+        ("ckpt_path=last.ckpt", "Use `trainkit resume RUN` instead"),
+        ("trainer=gpu", "set device and device.count"),
+        ("trainer._target_=lightning.Trainer", "Remove 'trainer._target_'"),
         ("monitor=val_loss", "Did you mean 'val/loss'?"),
         ("monitor=test/loss", "a val/ or train/ metric"),
         ("monitor=val/rmse", "does not suit this run"),
@@ -227,3 +230,8 @@ def test_every_shipped_option_has_rules_and_lists_its_arguments(file):
 
 def test_every_top_level_key_has_a_rule():
     assert set(flatten(root_values())) <= set(RULES)
+
+
+def test_a_users_data_file_with_a_shipped_name_has_none_of_that_ones_choices():
+    write("configs/data/mnist.yaml", "_target_: mine.Data")
+    assert not {"loss", "model"} & compose(["data=mnist"]).chosen()

@@ -69,7 +69,7 @@ def settings(run: RunFolder) -> dict[str, Any]:
             value = shown(value)
         if not key.endswith("._target_"):
             values[key] = value if isinstance(value, int | float | str) else json.dumps(value, default=str)
-    return values
+    return values | {"monitor": run.record.get("monitor") or None}
 
 
 def differing(runs: list[dict[str, Any]]) -> list[str]:

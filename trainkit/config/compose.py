@@ -203,7 +203,10 @@ class Composer:
         """The top-level keys that the user has set. One that they refer to, as ${optim.lr}, serves some purpose."""
         own = (values for place, values in files if not Path(place).absolute().is_relative_to(HOME / "configs"))
         found = {override.key.partition(".")[0] for override in given} | {key for values in own for key in values}
-        for group, default in default_choices(choices.get("data", "")).items() if not self.repeated else ():
+        # A file of the user's may have the name of trainkit's data, but not its choices.
+        shipped_data = any(Path(place).absolute().is_relative_to(HOME / "configs" / "data") for place, _ in files)
+        defaults = default_choices(choices.get("data", "") if shipped_data else "")
+        for group, default in defaults.items() if not self.repeated else ():
             found |= {group} if choices.get(group, default) != default else set()
         return found - referred_to(raw)
 

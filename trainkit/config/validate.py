@@ -30,6 +30,14 @@ SYNONYMS = {
     "dataset": "data",
     "criterion": "loss",
 }
+# What takes the place of the keys that Hydra's templates have.
+INSTEAD = {
+    "ckpt_path": "`trainkit resume RUN`",
+    "debug": "`trainkit check`",
+    "hparams_search": "sweep=tpe",
+    "logger": "trainer.logger",
+    "tags": "vars",
+}
 
 
 def validate(config: Config, given: Sequence[Override] = (), skip: Collection[str] = ()) -> list[str]:
@@ -89,6 +97,8 @@ def _top_level(config: Config) -> Iterator[str]:
                 yield _unknown(config, typed, candidates)
         elif key in GROUPS and not isinstance(config[key], dict):
             yield f"'{key}' must be a mapping ({config.origin(key)}). Choose one with `override /{key}:` in `defaults`."
+        elif key == "trainer" and isinstance(config[key], str):
+            yield f"'trainer' holds Lightning's keys ({config.origin(key)}). For hardware, set device and device.count."
         elif key not in GROUPS:
             yield from _check(config, key, config[key], RULES[key])
     metrics = config["metrics"] if MAPPING.allows(config.values.get("metrics")) else {}
@@ -104,6 +114,8 @@ def _top_level(config: Config) -> Iterator[str]:
                 config, "monitor", monitor, names._replace(text="a val/ or train/ metric, such as val/loss")
             )
     for key in config["trainer"] if MAPPING.allows(config.values.get("trainer")) else ():
+        if key == "_target_":
+            yield f"trainkit makes the Trainer itself. Remove 'trainer._target_' ({config.origin('trainer._target_')})."
         if key in OWNED:
             yield f"trainkit sets 'trainer.{key}' itself ({config.origin(f'trainer.{key}')}). Use {OWNED[key]} instead."
 
@@ -173,7 +185,9 @@ def _unknown(config: Config, key: str, candidates: list[str], owner: str = "", h
         close = close or (leaves[leaf] if leaf else None)
     elif not close and parts[-1] in root_values():
         close = parts[-1]
-    if close:
+    if parts[0] in INSTEAD:
+        advice = f"Use {INSTEAD[parts[0]]} instead."
+    elif close:
         advice = f"Did you mean '{close}'?"
     elif owner:
         advice = f"{owner} {', '.join(reversed(leaves)) or 'no keys'}.{hint}"

@@ -7,6 +7,7 @@ import gc
 import queue
 import threading
 import traceback
+import warnings
 from dataclasses import replace
 from pathlib import Path
 
@@ -41,6 +42,8 @@ class Worker:
             own_the_process()
             with slow_imports(lightning=True):  # while the first task is on its way
                 import trainkit.jobs.resume  # noqa: F401
+                from trainkit.training.isolation import once_each
+            warnings.showwarning = once_each(warnings.showwarning)  # and not again for each trial
             try:
                 while "signal" not in (task := self.tasks.get()):
                     self.parent.send(done=getattr(self, task.pop("do"))(**task))
