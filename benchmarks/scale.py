@@ -1,5 +1,6 @@
 """Large inputs, as whole processes: a table of a million rows, and an image set larger than the memory it trains in."""
 
+import functools
 import statistics
 import sys
 from pathlib import Path
@@ -17,14 +18,18 @@ def table(given) -> None:
     sizes = (1_000, 100_000, 1_000_000)  # the first stands for start-up
     files = {rows: samples.write_table(f"{rows}.csv", rows) for rows in sizes}
     job = ["data=table", "data.target=label"]
-    trained = run(*TRAINKIT, *job, f"data.path={files[100_000]}", "epochs=1").folder
+    trained = {
+        verb: run(*TRAINKIT, *job, f"data.path={files[100_000]}", "epochs=1", f"folds={folds}").folder
+        for verb, folds in {"predict, one model": 1, "predict, four members": 4}.items()
+    }
     contenders = {"pandas": lambda: float(run(sys.executable, "-c", PANDAS, files[1_000_000]).out)}
     for rows, file in files.items():
         contenders[f"check {rows}"] = lambda file=file: run(*TRAINKIT, "check", *job, f"data.path={file}")
-        contenders[f"predict {rows}"] = lambda file=file: run(*TRAINKIT, "predict", trained, file, "-o", "out.csv")
+        for verb, folder in trained.items():
+            contenders[f"{verb} {rows}"] = functools.partial(run, *TRAINKIT, "predict", folder, file, "-o", "out.csv")
     results = harness.interleave(contenders, given.rounds)
     pandas, lines = statistics.median(results["pandas"]), []
-    for verb in ("check", "predict"):
+    for verb in ("check", *trained):
         start_up, small, large = (
             statistics.median(done.seconds for done in results[f"{verb} {rows}"]) for rows in sizes
         )

@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 from trainkit.config.compose import Composer
 from trainkit.config.sources import HOME, ROOT_CONFIG
+from trainkit.training.board import Board
 
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -37,11 +38,18 @@ def private_user_folders(tmp_path_factory):
 def short_collections():
     """Each full collection would otherwise visit the million objects that the libraries have made."""
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def own_graph_only(board, model, x, draw=Board.log_model):
+    """Drawing it runs the model, which must leave no trace on a user's."""
+    known = all(type(part).__module__.startswith(("torch.", "trainkit.")) for part in model.modules())
+    return None if known else draw(board, model, x)
 
 
 @pytest.fixture(autouse=True)
@@ -51,6 +59,7 @@ def no_pictures(request, monkeypatch):
         monkeypatch.setattr(
             "trainkit.training.pictures.draw", lambda state, folder, board: (folder / "curves.png").touch()
         )
+        monkeypatch.setattr(Board, "log_model", own_graph_only)
 
 
 @pytest.fixture(autouse=True)
@@ -62,18 +71,28 @@ def quick_processes(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def shipped_groups_once(monkeypatch, composed={}):  # noqa: B006
-    """Hydra takes half of a small run's time. With trainkit's own files alone, its answer is always the same."""
-    original = Composer._groups
+    """Hydra takes half of a small run's time. With trainkit's own files alone, its answers are always the same."""
 
-    def groups(self, loader, selections, files):
-        own = [folder for folder in (*self.configs, *self.experiments) if folder.is_dir() and folder.parent != HOME]
-        if not (own or files or self.name != ROOT_CONFIG or "hydra" in "".join(selections)):
-            if (key := tuple(selections)) not in composed:
-                composed[key] = original(self, loader, selections, files)
+    def once(original):
+        def method(self, loader, selections, *files):
+            own = [each for each in (*self.configs, *self.experiments) if each.is_dir() and each.parent != HOME]
+            plain = loader is self.loader and self.name == ROOT_CONFIG and "hydra" not in "".join(selections)
+            if own or self.repeated or not plain:
+                return original(self, loader, selections, *files)
+            if (key := (original, *selections)) not in composed:
+                composed[key] = original(self, loader, selections, *files)
             return composed[key]
-        return original(self, loader, selections, files)
 
-    monkeypatch.setattr(Composer, "_groups", groups)
+        return method
+
+    for name in ("_groups", "_files"):
+        monkeypatch.setattr(Composer, name, once(getattr(Composer, name)))
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    """Only a power cut could tell."""
+    monkeypatch.setattr("os.fsync", lambda file: None)
 
 
 @pytest.fixture

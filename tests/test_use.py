@@ -159,7 +159,7 @@ def test_a_pt2_model_runs_without_trainkit():
 
 def test_an_export_that_differs_is_not_written_and_a_missing_extra_is_named(cli, monkeypatch):
     run = train(*TINY)
-    monkeypatch.setitem(export.WRITERS, "pt2", lambda program, about: (b"", lambda x: np.full((len(x), 10), 0.1)))
+    monkeypatch.setitem(export.WRITERS, "pt2", lambda *_: (b"", lambda x: np.full((len(x), 10), 0.1)))
     status, _, err = cli("export", run.path, "--format", "pt2")
     assert status == 1 and "does not give the original's answers" in err and not list(run.path.glob("model.*"))
     monkeypatch.setitem(sys.modules, "onnxscript", None)

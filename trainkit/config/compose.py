@@ -116,7 +116,7 @@ class Composer:
 
     def options(self, group: str) -> list[str]:
         with _hydra():
-            return self.loader.get_group_options(group)
+            return self.loader.repository.get_group_options(group)
 
     def is_group(self, override: Override) -> bool:
         name = override.key.partition("@")[0]

@@ -358,7 +358,8 @@ class Task(nn.Module):
     def answers(self, split: Split, forward: Forward | None = None) -> Iterator[Pair]:
         """Each batch's answers and targets, on the CPU."""
         # Python, and waking threads, would take longer than a built-in model does for a thousand short rows.
-        small = self.scoring_rows == MOST_SCORED and not self.terms.own_model and len(self.description.inputs.shape) < 2
+        short = len(self.description.inputs.shape) < 2 and self.target.width <= 128
+        small = short and self.scoring_rows == MOST_SCORED and not self.terms.own_model
         for batch in replace(self.scoring(split), batch_size=self.scoring_rows * (8 if small else 1)):
             with self.evaluating():
                 output = self.shaped(self.held_out_output(batch, forward), batch.rows)
