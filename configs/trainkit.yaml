@@ -51,3 +51,4 @@ data:
 
 # Adam's rate for this kind of data. It feeds optim.lr, and is not part of the composed config.
 _adam_lr: 0.003
+_finetune_lr: 0.0004  # in its place, with model.finetune

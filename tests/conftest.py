@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 from trainkit.config.compose import Composer
 from trainkit.config.sources import HOME, ROOT_CONFIG
+from trainkit.data.folds import AFFORDED
 from trainkit.training.board import Board
 
 settings.register_profile(
@@ -87,6 +88,13 @@ def shipped_groups_once(monkeypatch, composed={}):  # noqa: B006
 
     for name in ("_groups", "_files"):
         monkeypatch.setattr(Composer, name, once(getattr(Composer, name)))
+
+
+@pytest.fixture(autouse=True)
+def two_members(request, monkeypatch):
+    """A small table affords eight, and each is built, proved and exported."""
+    if request.path.name != "test_folds.py":
+        monkeypatch.setitem(AFFORDED, 5_000, 2)
 
 
 @pytest.fixture(autouse=True)

@@ -152,7 +152,7 @@ def test_fine_tuning_starts_from_a_trained_head_moves_the_backbone_slowly_and_re
     assert run.metrics["val/accuracy"] > 0.7
     moved = {name: float((value - first[name]).abs().max()) for name, value in weights(run).items()}
     of_backbone = max(change for name, change in moved.items() if name.startswith("backbone"))
-    assert 0 < 10 * of_backbone < moved["layers.0.weight"]
+    assert 0 < 3 * of_backbone < moved["layers.0.weight"]
     assert run.evaluate()["test/loss"] == pytest.approx(run.metrics["test/loss"], rel=1e-5)
 
 

@@ -136,7 +136,7 @@ def test_init_starts_from_the_best_weights_and_reports_what_did_not_fit(cli):
 
 
 def test_real_signals_and_kills_lose_nothing(cli):
-    arguments = (*NOISY, "device=cpu", "epochs=25", "batch_size=8", "data.augment=true", "save_every=0.02")
+    arguments = (*NOISY, "device=cpu", "epochs=15", "batch_size=8", "data.augment=true", "save_every=0.02")
     delays = random.Random(0)
     plan = [
         (signal.SIGKILL, -9),

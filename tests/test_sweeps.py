@@ -128,7 +128,7 @@ def test_a_sweep_settles_one_monitor_that_compares(overrides, chosen, monitor):
 @pytest.mark.spawns
 def test_a_grid_gives_an_answer(cli):
     customers().to_csv("t.csv", index=False)
-    fixed = ("data=table", "data.path=t.csv", "data.target=spend", "epochs=3", "device=cpu", "threads=1")
+    fixed = ("data=table", "data.path=t.csv", "data.target=spend", "epochs=3", "device=cpu", "threads=1", "folds=2")
     status, out, err = cli("loss=mse,l1", "-m", "optim.lr=1e-2,1e-5", *fixed, "out=sweep")
     assert status == 0 and "winner: trial" in out, err
     board = pd.read_csv("sweep/leaderboard.csv")

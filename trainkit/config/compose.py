@@ -270,12 +270,15 @@ def resolve(values: Values) -> Values:
     """With every ${interpolation} filled in."""
     setup_globals()
     model = values["model"] if isinstance(values.get("model"), dict) else {}
-    is_table_model = option_of("model", model.get("_target_")) in ("mlp", "auto") and model.get("features", True)
-    if is_table_model and "_mlp_lr" in values:
-        values = values | {"_adam_lr": values["_mlp_lr"]}
+    option = option_of("model", model.get("_target_"))
+    suits = {
+        "_mlp_lr": option in ("mlp", "auto") and model.get("features", True),
+        "_finetune_lr": option == "pretrained" and model.get("finetune") is True,
+    }
+    values = values | {"_adam_lr": values[rate] for rate in suits if suits[rate] and rate in values}
     with _hydra():
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
-    return without(resolved, "_adam_lr", "_mlp_lr")
+    return without(resolved, "_adam_lr", *suits)
 
 
 def _related(key: str, name: str) -> bool:

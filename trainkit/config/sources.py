@@ -197,7 +197,7 @@ def shipped(group: str) -> dict[str, Any]:
 
 
 def root_values() -> Values:
-    return {key: value for key, value in shipped("")["root"].items() if key not in ("defaults", "_adam_lr")}
+    return {key: value for key, value in shipped("")["root"].items() if key != "defaults" and key[0] != "_"}
 
 
 def default_choices(data: str) -> dict[str, str]:

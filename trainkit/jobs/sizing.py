@@ -13,7 +13,7 @@ ROWS_FOR_ALL_EPOCHS, STEPS_FOR_NGRAMS = 4000, 1400
 AVERAGED = 0.1  # about this share of a run's steps count in the table model's weights
 DROPOUT_ALONE: dict[type, float] = {Classes: 0.3, Labels: 0.5, Quantity: 0.1}
 # For fine-tuning, by the backbone's kind: its rate, as a share of the head's; and the rows in a batch.
-TUNING, TUNING_EPOCHS = {TEXT: (0.05, 32), IMAGE: (0.004, 16)}, 4
+TUNING, TUNING_EPOCHS = {TEXT: (0.15, 32), IMAGE: (0.025, 16)}, 4
 
 
 def is_embedded(config: Config, inputs: Input) -> bool:
