@@ -1,3 +1,5 @@
+"""With several workers, pytest imports this file before it starts them. So it leaves torch to the fixtures."""
+
 import gc
 import os
 import sys
@@ -8,15 +10,12 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import forking
 import pytest
-import torch
-from helpers import GPU
 from hypothesis import HealthCheck, settings
 
 from trainkit.config.compose import Composer
 from trainkit.config.sources import HOME, ROOT_CONFIG
-from trainkit.data.folds import AFFORDED
-from trainkit.training.board import Board
 
+gc.set_threshold(50_000)
 settings.register_profile(
     "quick", max_examples=40, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -39,7 +38,6 @@ def private_user_folders(tmp_path_factory):
 def short_collections():
     """Each full collection would otherwise visit the million objects that the libraries have made."""
     gc.freeze()
-    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)
@@ -47,15 +45,15 @@ def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def own_graph_only(board, model, x, draw=Board.log_model):
-    """Drawing it runs the model, which must leave no trace on a user's."""
-    known = all(type(part).__module__.startswith(("torch.", "trainkit.")) for part in model.modules())
-    return None if known else draw(board, model, x)
-
-
 @pytest.fixture(autouse=True)
 def no_pictures(request, monkeypatch):
-    """They are half of a small run's time."""
+    """They are half of a small run's time. A user's model keeps its graph, whose drawing must leave no trace on it."""
+    from trainkit.training.board import Board
+
+    def own_graph_only(board, model, x, draw=Board.log_model):
+        known = all(type(part).__module__.startswith(("torch.", "trainkit.")) for part in model.modules())
+        return None if known else draw(board, model, x)
+
     if not request.node.get_closest_marker("draws"):
         monkeypatch.setattr(
             "trainkit.training.pictures.draw", lambda state, folder, board: (folder / "curves.png").touch()
@@ -66,6 +64,8 @@ def no_pictures(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def quick_processes(request, monkeypatch):
     """Imports would be a third of the suite's time. CUDA does not survive a fork, and nor does much of macOS."""
+    import torch
+
     if sys.platform == "linux" and not torch.cuda.is_available() and not request.node.get_closest_marker("spawns"):
         monkeypatch.setattr("subprocess.Popen", forking.Popen)
 
@@ -93,6 +93,8 @@ def shipped_groups_once(monkeypatch, composed={}):  # noqa: B006
 @pytest.fixture(autouse=True)
 def two_members(request, monkeypatch):
     """A small table affords eight, and each is built, proved and exported."""
+    from trainkit.data.folds import AFFORDED
+
     if request.path.name != "test_folds.py":
         monkeypatch.setitem(AFFORDED, 5_000, 2)
 
@@ -125,5 +127,8 @@ def cli(capfd):
 
 
 def pytest_runtest_setup(item):
+    import torch
+    from helpers import GPU
+
     if item.get_closest_marker("gpu") and not torch.cuda.is_available() and GPU == "gpu":
         pytest.skip("needs a CUDA GPU")

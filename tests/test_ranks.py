@@ -46,7 +46,8 @@ def test_two_processes_give_the_weights_and_scores_of_one():
 
 
 @pytest.mark.spawns
-def test_ranks_may_have_loader_processes_and_the_error_of_one_is_recorded():
+def test_ranks_may_have_loader_processes_and_the_error_of_one_is_recorded(monkeypatch):
+    monkeypatch.setattr("trainkit.jobs.ranks.GRACE", 1)
     write(
         "own.py",
         """
