@@ -17,6 +17,8 @@ from hypothesis import strategies as st
 
 from trainkit.data.tables import dates, workbook
 from trainkit.data.tables.cells import Cells
+from trainkit.data.tables.files import read_file
+from trainkit.data.tables.sheet import Expected, Reading
 from trainkit.errors import Mistake
 
 
@@ -302,3 +304,10 @@ def test_large_numbers_that_differ_little_are_still_learned():
 def test_a_target_with_one_value_is_refused(value):
     customers().assign(spend=value).to_csv("t.csv", index=False)
     assert "nothing to learn" in refused("data=table", "data.path=t.csv", "data.target=spend")
+
+
+@pytest.mark.parametrize("encoding", ["utf_8", "cp1252", "utf_16"])
+def test_one_late_word_of_a_long_file_shows_its_encoding(encoding):
+    lines = ["place,y", *[f"{'plain ' * 30},1"] * 20_000, "Größe in München,0"]
+    Path("t.csv").write_text("\n".join(lines), encoding)
+    assert read_file(Path("t.csv"), Reading(), Expected(["y"])).columns["place"][-1].as_py() == "Größe in München"

@@ -4,6 +4,7 @@ import csv
 import functools
 import re
 from collections.abc import Sequence
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,10 @@ def _text(path: Path, reading: Reading, expected: Expected) -> Sheet:
 
 def _encoding(path: Path, opener: Opener) -> str:
     with opener() as stream:
-        match = charset_normalizer.from_bytes(stream.read(), cp_isolation=ENCODINGS).best()
+        # Long stretches of ASCII tell nothing, and would take a third of the time that reading a table does.
+        pairs = pairwise(chain([b"\x80"], iter(lambda: stream.read(1 << 20), b"")))
+        telling = b"".join(block for before, block in pairs if not (before.isascii() and block.isascii()))
+    match = charset_normalizer.from_bytes(telling, cp_isolation=ENCODINGS).best()
     if match is None:
         raise Mistake(
             f"{path.name} is not text in UTF-8, UTF-16, cp1252 or GB18030. If it is text, name its encoding, "
