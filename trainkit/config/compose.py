@@ -275,7 +275,8 @@ def resolve(values: Values) -> Values:
         "_mlp_lr": option in ("mlp", "auto") and model.get("features", True),
         "_finetune_lr": option == "pretrained" and model.get("finetune") is True,
     }
-    values = values | {"_adam_lr": values[rate] for rate in suits if suits[rate] and rate in values}
+    if rate := next((rate for rate in suits if suits[rate] and rate in values), None):
+        values = values | {"_adam_lr": values[rate]}
     with _hydra():
         resolved: Any = OmegaConf.to_container(OmegaConf.create(values), resolve=True)
     return without(resolved, "_adam_lr", *suits)
