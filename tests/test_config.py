@@ -1,3 +1,4 @@
+import inspect
 import subprocess
 import sys
 from pathlib import Path
@@ -226,6 +227,10 @@ def test_every_shipped_option_has_rules_and_lists_its_arguments(file):
             "finetune",
             *root_values()["data"],
         }
+        # A model also works in any script, so it has defaults of its own. With no `features`, it takes any input.
+        own = inspect.signature(targets.locate(node["_target_"], "test")).parameters
+        for key in (key for key in taken - {"features"} if node[key] and own[key].default is not own[key].empty):
+            assert node[key] == (list(own[key].default) if isinstance(own[key].default, tuple) else own[key].default)
 
 
 def test_every_top_level_key_has_a_rule():

@@ -167,6 +167,8 @@ def test_what_cannot_be_loaded_safely_or_at_all_is_refused_with_what_to_do(hub, 
     Path("coded/config.json").write_text(json.dumps(own))
     assert "code of its own" in refused(*job, "model.text=coded") and not Path("ran").exists()
     assert "does not take text" in refused(*job, f"model.text={hub}/vit")
+    assert "this run has no images" in refused(*job, f"model.image={hub}/vit")
+    assert "names images in data.image_root" in refused(*job, f"data.image_root={hub}")
     assert "needs photos, or a table with" in refused("data=curve", "model=pretrained")
 
     def offline(name, **options):

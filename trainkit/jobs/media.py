@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from trainkit.config.sources import shipped
 from trainkit.config.tree import Config
 from trainkit.config.validate import AUTO
 from trainkit.data.dataset import Data
@@ -41,14 +42,12 @@ def attach(config: Config, data: Data, device: torch.device, quiet: bool) -> Dat
     _refuse_what_cannot_apply(config, data)
     place = Place(device, str(config["precision"]), quiet)
     media, parts = encoding.media_of(description, train.x, train.media), []
+    kinds = [items.kind for items in media.values()]
+    for kind in {TEXT, IMAGE} - set(kinds) if is_pretrained(config) else ():
+        if config["model"][kind] != shipped("model")["pretrained"][kind]:
+            raise Mistake(f"model.{kind} would have no effect: this run has no {kind}s. Remove it.")
     for name, items in media.items():
-        part = _wanted(
-            config,
-            name,
-            items.kind,
-            sum(each.kind == TEXT for each in media.values()),
-            bool(description.inputs.identity),
-        )
+        part = _wanted(config, name, items.kind, kinds.count(TEXT), bool(description.inputs.identity))
         if not (kept := _as_stored(config, part, description)):
             part.learn(items, train.rows.numpy(), place)
         parts.append(kept or part)

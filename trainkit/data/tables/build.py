@@ -77,6 +77,8 @@ def table(
     if y.ndim > 1 and (y[kept] == y[kept[0]]).all():
         raise Mistake(f"the target '{names[0]}' has the one value {y[kept[0], 0]:g}, so there is nothing to learn.")
     found = {name: media.read(reader, name, IMAGE) for name, reason in left_out.items() if reason == IMAGE}
+    if image_root and not found:
+        raise Mistake(f"no column of {source.name} names images in data.image_root. Set data.types.COLUMN=image.")
     splitter = replace(splitter, folds=splitter.folds or 1) if found else splitter  # pixels are slow to learn from
     of_kept = values if len(kept) == len(y) else {name: column[kept] for name, column in values.items()}
     splitting = Splitting(
