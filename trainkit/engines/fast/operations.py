@@ -28,8 +28,8 @@ DRAWN_IN_PLACE = _names(
 )
 # Their result may be their argument's own memory.
 VIEWS = _names(
-    """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose t numpy_T permute movedim expand
-    expand_as narrow chunk split unbind unfold getitem contiguous detach to type_as float double long bool einsum
+    """view view_as reshape reshape_as flatten unflatten squeeze unsqueeze transpose t permute movedim expand expand_as
+    narrow chunk split unbind unfold getitem contiguous detach to type_as float double long bool einsum
     dropout dropout1d dropout2d dropout3d alpha_dropout"""
 )
 SIZES = _names("size dim numel")
@@ -82,6 +82,8 @@ def name_of(node: fx.Node) -> str | None:
         return None
     if target is getattr:
         return "transpose" if node.args[1] in ("T", "mT") else None
+    if getattr(target, "overloadpacket", target) is torch.ops.aten.numpy_T:  # .T, as torch 2.14 captures it
+        return "transpose"
     return FUNCTIONS.get(target) or IN_PLACE.get(target)
 
 
