@@ -27,10 +27,10 @@ def with_a_backbone(run: RunFolder, described: dict[str, Any]) -> list[str]:
 def for_a_rare_class(run: RunFolder) -> list[str]:
     """With calibrated probabilities, a rare class is seldom the likelier one."""
     usual = root_values()["threshold"]
-    if run.metrics.get("val/recall", 1) >= 0.5 or run.config.get("threshold") != usual:
+    if run.metrics.get("val/recall", 1) >= 0.5 or "loss" not in run.config or run.config.get("threshold") != usual:
         return []
     found = f"note: a probability above {usual} finds {run.metrics['val/recall']:.0%} of the positive class."
-    return [f"{found} To find more, train with threshold=f1, or add a number such as threshold=0.1 to a command below."]
+    return [f"{found} To find more, train with threshold=f1, or give predict or export one such as threshold=0.1."]
 
 
 def next_steps(path: Path, run: RunFolder) -> None:
