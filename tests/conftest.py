@@ -105,6 +105,13 @@ def no_waiting_for_the_disk(monkeypatch):
     monkeypatch.setattr("os.fsync", lambda file: None)
 
 
+@pytest.fixture(scope="session")
+def hub(tmp_path_factory):
+    import backbones
+
+    return backbones.build(tmp_path_factory.mktemp("hub"))
+
+
 @pytest.fixture
 def slow_rows(monkeypatch):
     """Has any Dataset count as worth its workers."""

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import backbones
 import numpy as np
 import pytest
 import torch
@@ -78,21 +77,15 @@ def refusal(choice):
     return next((reason for reason, holds in reasons.items() if holds), None)
 
 
-@pytest.fixture(scope="module")
-def hub(tmp_path_factory):
-    return backbones.build(tmp_path_factory.mktemp("hub"))
-
-
 def data(task, inputs):
+    kind = ["data.task=multilabel"] * (task == "labels")
     if inputs == "dataset":
-        kind = ["data.task=multilabel"] * (task == "labels")
         return ["data=custom", "data._target_=own.rows", f"data.kind={task}", *kind]
     frame = tickets(48)
     if inputs == "images":
         frame["photo"] = sorted(map(str, write_photos(Path("photos"), count=16).glob("*/*")))
     column = {"numbers": "hours", "text": "message", "images": "photo"}[inputs]
     frame[[column, TARGETS[task]]].to_csv("t.csv", index=False)
-    kind = ["data.task=multilabel"] * (task == "labels")
     return ["data=table", "data.path=t.csv", f"data.target={TARGETS[task]}", *kind]
 
 

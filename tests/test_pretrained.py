@@ -5,7 +5,6 @@ import shutil
 import sys
 from pathlib import Path
 
-import backbones
 import numpy as np
 import pandas as pd
 import pytest
@@ -21,11 +20,6 @@ from trainkit.data.media.backbones import ImageBackbone, TextBackbone
 from trainkit.data.media.items import Items
 
 HERE = Place(torch.device("cpu"), "32", quiet=True)
-
-
-@pytest.fixture(scope="module")
-def hub(tmp_path_factory):
-    return backbones.build(tmp_path_factory.mktemp("hub"))
 
 
 @pytest.fixture(autouse=True)
@@ -152,7 +146,7 @@ def test_fine_tuning_starts_from_a_trained_head_moves_the_backbone_slowly_and_re
     assert run.metrics["val/accuracy"] > 0.7
     moved = {name: float((value - first[name]).abs().max()) for name, value in weights(run).items()}
     of_backbone = max(change for name, change in moved.items() if name.startswith("backbone"))
-    assert 0 < 3 * of_backbone < moved["layers.0.weight"]
+    assert 0 < 5 * of_backbone < moved["layers.0.weight"]
     assert run.evaluate()["test/loss"] == pytest.approx(run.metrics["test/loss"], rel=1e-5)
 
 

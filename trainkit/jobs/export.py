@@ -46,7 +46,7 @@ def export(trained: Trained, path: str | Path | None, format: str | None, overri
     module.preprocess = description.inputs.module(dtype)
     about, names = description.about(), description.input_names()
     stored.changed(trained.config, overrides, ["threshold"])  # refuses any other key
-    threshold = trained.with_threshold(overrides).threshold if overrides else reference.threshold
+    threshold = trained.with_threshold(overrides, reference).threshold
     about |= {"threshold": threshold} if reference.takes_threshold else {}
     with isolated(), trained.code.importable(), torch.no_grad():
         whole, original = (

@@ -39,13 +39,10 @@ def attach(config: Config, data: Data, device: torch.device, quiet: bool) -> Dat
             + "".join(f"It has {line}. " for line in data.report if line.startswith("left out: "))
             + "To name such a column, set data.types.COLUMN=text or image."
         )
-    _refuse_what_cannot_apply(config, data)
     place = Place(device, str(config["precision"]), quiet)
     media, parts = encoding.media_of(description, train.x, train.media), []
     kinds = [items.kind for items in media.values()]
-    for kind in {TEXT, IMAGE} - set(kinds) if is_pretrained(config) else ():
-        if config["model"][kind] != shipped("model")["pretrained"][kind]:
-            raise Mistake(f"model.{kind} would have no effect: this run has no {kind}s. Remove it.")
+    _refuse_what_cannot_apply(config, data, kinds)
     for name, items in media.items():
         part = _wanted(config, name, items.kind, kinds.count(TEXT), bool(description.inputs.identity))
         if not (kept := _as_stored(config, part, description)):
@@ -87,7 +84,7 @@ def with_backbones_of(config: Config, description: Description) -> Description:
     return description.with_media([replace(part, source=config["model"][part.kind]) for part in parts])
 
 
-def _refuse_what_cannot_apply(config: Config, data: Data) -> None:
+def _refuse_what_cannot_apply(config: Config, data: Data, kinds: list[str]) -> None:
     if is_pretrained(config) and any(config["data"]["augment"].values()):
         why = "fine-tuning gives photos random crops and flips by itself"
         if not config["model"]["finetune"]:
@@ -102,3 +99,6 @@ def _refuse_what_cannot_apply(config: Config, data: Data) -> None:
             f"model '{label(config, 'model')}' cannot take the images in '{images[0]}' beside other columns. "
             "Use model=mlp or model=pretrained, or leave some out with data.ignore."
         )
+    for kind in {TEXT, IMAGE} - set(kinds) if is_pretrained(config) else ():
+        if config["model"][kind] != shipped("model")["pretrained"][kind]:
+            raise Mistake(f"model.{kind} would have no effect: this run has no {kind}s. Remove it.")

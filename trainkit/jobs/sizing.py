@@ -7,7 +7,7 @@ from trainkit.config.validate import AUTO
 from trainkit.data.description import Description
 from trainkit.data.fields import Classes, Columns, Frozen, Input, Labels, Mixed, Ngrams, Pixels, Quantity
 from trainkit.data.media.items import IMAGE, TEXT
-from trainkit.jobs.parts import is_tuned, label
+from trainkit.jobs.parts import is_pretrained, is_tuned, label
 
 ROWS_FOR_ALL_EPOCHS, STEPS_FOR_NGRAMS = 4000, 1400
 AVERAGED = 0.1  # about this share of a run's steps count in the table model's weights
@@ -37,7 +37,7 @@ def batch_size(config: Config, description: Description, given: int | str | None
 def suit(config: Config, description: Description, rows: int, batch_size: int) -> None:
     if any(isinstance(part, Pixels) for part in description.media) and "epochs" not in config.chosen():
         config.values["epochs"] //= 2  # as many as a folder of images gets
-    if label(config, "model") == "pretrained" and config["model"].get("hidden") is None:
+    if is_pretrained(config) and config["model"].get("hidden") is None:
         config.values["model"] = config["model"] | {"hidden": [512 if isinstance(description.target, Labels) else 256]}
     if is_embedded(config, description.inputs):
         _suit_layers(config, description)

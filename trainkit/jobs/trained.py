@@ -149,13 +149,14 @@ class Trained:
             console.say(note)
         return encoding.split_of(inputs.split(), x)
 
-    def with_threshold(self, overrides: Sequence[Override]) -> Task:
+    def with_threshold(self, overrides: Sequence[Override], task: Task | None = None) -> Task:
+        task = self.task if task is None else task
         config, changes = stored.changed(self.config, [o for o in overrides if o.key == "threshold"], ["threshold"])
         if not changes:
-            return self.task
+            return task
         if isinstance(config["threshold"], str):
             raise Mistake(f"threshold={config['threshold']} is chosen as a run trains. Here it takes a number.")
-        task = copy.copy(self.task)
+        task = copy.copy(task)
         task.set_threshold(config["threshold"])
         return task
 

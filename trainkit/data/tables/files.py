@@ -81,6 +81,7 @@ def _text(path: Path, reading: Reading, expected: Expected) -> Sheet:
 def _encoding(path: Path, opener: Opener) -> str:
     with opener() as stream:
         # Long stretches of ASCII tell nothing, and would take a third of the time that reading a table does.
+        # The first block is kept, and so is each after one that is not ASCII, which may end inside a character.
         pairs = pairwise(chain([b"\x80"], iter(lambda: stream.read(1 << 20), b"")))
         telling = b"".join(block for before, block in pairs if not (before.isascii() and block.isascii()))
     match = charset_normalizer.from_bytes(telling, cp_isolation=ENCODINGS).best()
